@@ -16,6 +16,12 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked full")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files with GPU tests, since others need Jupyter."""
+    if config.getoption("-m") == "gpu" and collection_path.name.startswith("test_"):
+        return collection_path.is_file() and ".mark.gpu" not in collection_path.read_text() or None
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(

@@ -149,9 +149,8 @@ def room(results: Results, ax: Axes | None = None, *, metric: str = "first_batch
         if pd.notna(values).any():
             ax.plot(values, range(len(rows)), marker, color=colour, ms=10, alpha=0.85, label=method)
     systems = [own["machine"].iloc[0].split(", ") for own in rows]
-    names = [
-        f"{own['who'].iloc[0]} ({m[0]}, {m[-4]})" for own, m in zip(rows, systems, strict=True)
-    ]
+    short = [", ".join([m[0], *(part for part in m if part.endswith(" cores"))]) for m in systems]
+    names = [f"{own['who'].iloc[0]} ({m})" for own, m in zip(rows, short, strict=True)]
     ax.set_yticks(range(len(rows)), map(style.plain, names))
     if not rows:
         style.nothing(ax, "no run with workers was measured on a learner's machine")

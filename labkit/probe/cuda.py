@@ -1,88 +1,197 @@
-"""Who touched CUDA, on which line, and on which devices that left a context."""
+"""Whether a process has a CUDA context, and which line made it.
+
+The two are kept apart. A traced call gives only the place, since many calls make no context. The
+driver says whether there is one, and is asked only once the script itself has started it.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from . import places, process
 from .hooks import after_call, wrap
 from .log import emit, guard
 
-_reported: set[tuple[int, Any]] = set()
+MOST_CALLS = 32
+# These start torch's CUDA module but make no context. `get_device_name`, `get_device_capability`
+# and `is_bf16_supported` go through them.
+_QUERIES = ("get_device_properties", "current_device", "init")
+_ERRORS = (
+    r"Cannot re-initialize CUDA|CUDA error|CUDA driver|cudaError|CUDA_ERROR_|NVIDIA driver|"
+    r"No CUDA GPUs|not compiled with CUDA|no pinned memory allocator"
+)
+
+
+class _Seen:
+    """What this process has done with CUDA. A forked child starts afresh."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.tracing = False
+        self.unreported = False  # A call was traced since the contexts were last reported.
+        self.once: set[Any] = set()
+
+    def first(self, what: Any) -> bool:
+        new = what not in self.once
+        self.once.add(what)
+        return new
+
+
+seen = _Seen()
 
 
 def install() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _Seen.__init__(seen))
     # `_lazy_init` is behind every allocation. The others make a context without calling it, or
     # fail before they reach it.
-    for name in ("_lazy_init", "set_device", "synchronize", "mem_get_info"):
+    for name in ("_lazy_init", "set_device", "synchronize", "mem_get_info", "Stream.__new__"):
         wrap("torch.cuda", name, _touch)
     wrap("torch.serialization", "_validate_device", _load_onto)
+    for name in ("array", "asarray", "empty", "zeros"):
+        wrap("cupy", name, _touch)
+    after_call("torch._utils", "ExceptionWrapper.__init__", _sent_to_the_rank)
+    wrap("multiprocessing.process", "BaseProcess.run", _run_process)
     after_call("labkit.job.gpu", "make_stand_in_context", _stand_in_context)
     wrap("labkit.job.gpu", "make_stand_in_context", _touch)
 
 
-def _first_time(what: Any) -> bool:
-    new = (os.getpid(), what) not in _reported
-    _reported.add((os.getpid(), what))
-    return new
+def _run_process(original: Callable[[Any], None], child: Any) -> None:
+    """Pinning is traced in workers alone, so that a rank's tensors stay as torch made them.
+
+    `torch.empty(pin_memory=True)` is not traced at all: TorchScript and torch.compile know torch's
+    functions by identity, and would refuse a wrapper.
+    """
+    with guard:
+        if getattr(child._target, "__module__", None) == "torch.utils.data._utils.worker":
+            wrap("torch", "Tensor.pin_memory", _touch)
+    original(child)
 
 
-def _cause() -> dict[str, Any]:
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
+def _cause(frames: list[tuple[FrameType, int]]) -> dict[str, Any]:
+    names = [frame.f_code.co_name for frame, _ in frames]
     return {
-        "where": places.caller(),
+        "where": next(iter(places.among(frames)), None),
         "unpickling": "rebuild_cuda_tensor" in names or "unpickle_stand_in" in names,
         "importing": "_main" in names and "_bootstrap" not in names,
     }
 
 
 def _touch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not _first_time("touch"):
+    """Trace calls until there is a context. The last one that was traced has made it."""
+    cause = None
+    if seen.calls < MOST_CALLS and not seen.tracing:
+        with guard:
+            cause = _worth_tracing()
+    if cause is None:
         return original(*args, **kwargs)
-    failed = True
+    failed = seen.tracing = True
     try:
         result = original(*args, **kwargs)
         failed = False
         return result
     finally:
+        seen.tracing, seen.unreported = False, True
         with guard:
-            emit("cuda", failed=failed, **_cause())
-            if not failed and not original.__module__.startswith("labkit"):
+            emit("cuda", failed=failed, fatal=False, **cause)
+            if not failed and _driver_started():
                 process.stage("CUDA")
+
+
+def _worth_tracing() -> dict[str, Any] | None:
+    frames = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in _QUERIES and frame.f_globals.get("__name__") == "torch.cuda":
+            return None
+        frames.append((frame, line))
+    seen.calls += 1
+    if "stand-in" in seen.once or _devices():
+        seen.calls = MOST_CALLS
+        return None
+    return _cause(frames)
 
 
 def _load_onto(original: Callable[..., Any], location: Any, backend: str) -> Any:
     if backend != "cuda":
         return original(location, backend)
     with guard:
-        if _first_time(location):
+        if seen.first(location):
             emit("cuda_load", location=str(location), where=places.caller())
     return _touch(original, location, backend)
 
 
+def _sent_to_the_rank(*_: Any, **__: Any) -> None:
+    """A worker's error is being packed up, for its rank to raise."""
+    data, error = sys.modules.get("torch.utils.data"), sys.exc_info()[1]
+    if error is not None and data is not None and data.get_worker_info() is not None:
+        note_failure(error)
+
+
+def note_failure(error: BaseException, *, only_at_start: bool = False) -> None:
+    """Record an error that nothing in this process caught, if CUDA is what raised it."""
+    for link in filter(None, (error.__cause__, error)):
+        frames = list(traceback.walk_tb(link.__traceback__))[::-1]
+        traced = any(frame.f_code is _touch.__code__ for frame, _ in frames)
+        if traced or re.search(_ERRORS, str(link)):
+            cause = _cause(frames)
+            if (cause["importing"] or not only_at_start) and seen.first("failure"):
+                emit("cuda", failed=True, fatal=True, **cause)
+
+
 def _stand_in_context(device: int) -> None:
-    if _first_time(device):
+    seen.once.add("stand-in")
+    if seen.first(device):
         emit("context", device=device, stand_in=True, where=places.caller())
 
 
-def report_contexts() -> None:
-    """Ask the driver where this process has a context. Asking makes none."""
-    stand_in = sys.modules.get("labkit.job.gpu")
-    if stand_in is not None and (os.getpid(), "touch") in _reported:
-        emit("current_device", device=stand_in.current)
+def _driver_started() -> bool:
+    """Whether this process has started CUDA's driver. Asking about contexts would start it."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.cuda._is_in_bad_fork():
+        return False
+    if torch.cuda.is_initialized():
+        return True
+    if sys.platform != "linux" or torch.version.cuda is None:
+        return False
+    # Pinning, a stream and other libraries start the driver without torch's knowing.
+    ctypes = sys.modules["ctypes"]
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+def _devices() -> list[int]:
+    """The devices on which this process has a context. Asking makes none."""
+    if not _driver_started():
+        return []
     torch = sys.modules["torch"]
-    if not torch.cuda.is_initialized():
-        return
-    emit("current_device", device=torch.cuda.current_device())
-    for device in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(device):
+    return [d for d in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(d)]
+
+
+def report_contexts() -> None:
+    """It has its own guard, so that a fault here costs no other figure."""
+    with guard:
+        seen.unreported = False
+        if "stand-in" in seen.once:
+            emit("current_device", device=sys.modules["labkit.job.gpu"].current)
+        cuda = sys.modules["torch"].cuda
+        known = cuda.is_initialized()  # Until then, asking about a device would initialise it.
+        if known:
+            emit("current_device", device=cuda.current_device())
+        for device in _devices():
+            # A device has a `uuid` from torch 2.5.
+            uuid = getattr(cuda.get_device_properties(device), "uuid", None) if known else None
             emit(
                 "context",
                 device=device,
-                uuid=f"GPU-{torch.cuda.get_device_properties(device).uuid}",
-                tensor_mib=torch.cuda.memory_reserved(device) / 2**20,
+                uuid=uuid and f"GPU-{uuid}",
+                tensor_mib=cuda.memory_reserved(device) / 2**20 if known else 0.0,
             )

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from . import places
+from . import cuda, places
 from .hooks import after_call, wrap
 from .log import WATCHING, emit, guard
 
@@ -57,9 +57,9 @@ def record(error: BaseException, during: str, **more: Any) -> None:
         else:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = "".join(lines)[-20_000:]
-        emit(
-            "error", during=during, where=where, text=text, **{"cause": cause, **_limits(), **more}
-        )
+        known = {"cause": cause, "from_worker": "in DataLoader worker" in str(error), **_limits()}
+        emit("error", during=during, where=where, text=text, **{**known, **more})
+        cuda.note_failure(error, only_at_start=True)
 
 
 def _limits() -> dict[str, Any]:

@@ -68,6 +68,7 @@ class _Reader:
         self.fetches += 1
         if self.fetches == 1 and self.in_worker:
             emit("fetched", **self.key, began=began)
+        if self.in_worker and (self.fetches == 1 or cuda.seen.unreported):
             cuda.report_contexts()
         if self.fetches <= STATE_FETCHES and self.in_worker and not ended:
             self.note_state()
@@ -139,7 +140,10 @@ def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def _fetch(original: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
     reader = getattr(fetcher, "_labkit_reader", None)
     if reader is None:
-        return original(fetcher, index)
+        batch = original(fetcher, index)
+        if cuda.seen.unreported and _passes:  # A worker came to CUDA late in its epoch.
+            cuda.report_contexts()
+        return batch
     began, ended = time.time(), True
     try:
         batch = original(fetcher, index)

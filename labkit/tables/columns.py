@@ -73,6 +73,7 @@ COLUMNS: dict[str, dict[str, str]] = {
         "in_total": FLAG,
         **_columns(TEXT, "measured cuda_where cuda_cause"),
         "cuda_failed": FLAG,
+        "cuda_outcome": TEXT,
     },
     "memory": {
         **_PROCESS,

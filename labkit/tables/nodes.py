@@ -46,6 +46,7 @@ def _join(parts: list[Run]) -> Run:
         "run_id": parts[0].meta["run_id"],
         "began": min(part.meta["began"] for part in parts),
         "nodes": [part.meta["machine"] for part in parts],
+        "nodes_gpu_before": [part.meta["gpu_before"] for part in parts],
     }
     events = [_shift(e, node * NODE) for node, part in enumerate(parts) for e in part.events]
     memory = [

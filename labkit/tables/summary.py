@@ -1,6 +1,6 @@
 """A run in one row: its headline figures, why any is missing, and what to know when reading it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +20,16 @@ WORKER_GONE = (
 STAND_IN_NOTE = "Stand-in device: processes and source lines are measured, GPU memory is not."
 
 
-def describe_machine(machine: Row) -> str:
-    return (
+def describe_machine(machine: Row, gpus: Row) -> str:
+    """`gpus` is a reading of NVML, in which the parts of a MIG device share its index."""
+    names = Counter({device["index"]: device["name"] for device in gpus["devices"]}.values())
+    cards = [
+        f"{f'{count} × ' if count > 1 else ''}{name or 'GPU'}" for name, count in names.items()
+    ]
+    label = (
         "{system}, {processor}, {cores} cores, {memory_gib:g} GiB, Python {python}, torch {torch}"
-    ).format(**machine)
+    )
+    return ", ".join([label.format(**machine), *cards])
 
 
 def errors(trace: Trace) -> Iterator[Row]:
@@ -66,7 +72,7 @@ def rows(trace: Trace) -> Iterator[Row]:
         "start_method_used": workers[0]["start_method"] if workers else None,
         "default_start_method": loaders[0]["default_method"] if loaders else None,
         "host": ", ".join(dict.fromkeys(m["host"] for m in meta.get("nodes", [meta["machine"]]))),
-        "machine": describe_machine(meta["machine"]),
+        "machine": describe_machine(meta["machine"], meta["gpu_before"]),
         "recorded": meta.get("recorded", False),
         "busy": None
         if load is None or "jobs_at_once" in meta

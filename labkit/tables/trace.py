@@ -20,6 +20,12 @@ class Trace:
     def host(self, pid: int) -> str:
         return self.meta.get("nodes", [self.meta["machine"]])[pid // NODE]["host"]
 
+    @cached_property
+    def gpus_before(self) -> list[Row]:
+        """What NVML said on each node as the run began."""
+        nodes = len(self.meta.get("nodes", [None]))
+        return self.meta.get("nodes_gpu_before", [self.meta["gpu_before"]] * nodes)
+
     def who(self, pid: int) -> Row:
         return self.processes.get(pid, {"pid": pid, "role": "helper"})
 

@@ -25,7 +25,7 @@ def _workers_stay_off(answer: Any, original: str) -> Iterator[Criterion]:
     run = own_dataset(
         answer, ranks=1, num_workers=1, start_method="spawn", device="auto", samples=2000
     )
-    touched = run.processes.query("role == 'worker'").dropna(subset="cuda_cause")
+    touched = run.processes.query("role == 'worker' and cuda_outcome == 'context'")
     advice = ""
     for finding in run.findings.query("code == 'cuda-in-worker'").itertuples():
         advice = f"{finding.message} {finding.fix}"

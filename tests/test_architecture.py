@@ -72,3 +72,19 @@ def test_everything_but_the_widgets_works_without_jupyter_and_without_torch_in_t
         """
     )
     assert "pip install jupyterlab ipywidgets" in message
+
+
+def test_the_gpu_tests_and_the_gpu_recorder_need_no_jupyter():
+    printed = python(
+        """
+        import sys
+        absent = "IPython ipykernel ipywidgets jupyter_client jupytext nbclient nbformat playwright"
+        sys.modules.update(dict.fromkeys(absent.split()))
+        import pytest
+        assert pytest.main(["-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider"]) == 0
+        sys.path.insert(0, "tools")
+        import record_gpu
+        """,
+        cwd=ROOT,
+    )
+    assert "test_the_hooks_on_a_real_gpu" in printed

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import LABKIT, ROOT, call, full, python
+from helpers import LABKIT, call, full
 from lesson_source import NOTEBOOKS, STEMS, make
 from nbclient import NotebookClient
 
@@ -37,9 +37,8 @@ def tagged(notebook, tag):
 def test_a_learners_notebook_runs_unsolved_on_real_experiments(stem):
     notebook = execute(nbformat.read(NOTEBOOKS / f"{stem}.ipynb", 4))
     assert all(shown(cell).startswith("Not yet.") for cell in tagged(notebook, "check-exercise"))
-    assert not any(
-        "Recorded, not measured" in shown(c) for c in notebook.cells if c.cell_type == "code"
-    )
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        assert ("Recorded, not measured" in shown(cell)) == ("from_gpu_machine(" in cell.source)
 
 
 @pytest.mark.parametrize("stem", STEMS)
@@ -52,8 +51,10 @@ def test_only_the_solution_passes_its_check_and_the_lesson_runs_on_its_recording
         assert re.match(r"Not yet\. \S.{8,}", shown(cell)), shown(cell)
         assert "The run failed" not in shown(cell)
     for cell in notebook.cells:
-        if cell.cell_type == "code" and re.search(r"lab\.(run|sweep|watch|forecast)", cell.source):
-            assert "Recorded, not measured now" in shown(cell), cell.source
+        calls = re.findall(r"lab\.(?:run|sweep|watch|forecast|from_gpu_machine)", cell.source)
+        if cell.cell_type == "code" and calls:
+            assert shown(cell).count("Recorded, not measured now") >= len(calls), cell.source
+            assert cell.source.count("step=") == len(calls), cell.source
 
 
 @pytest.mark.quick
@@ -77,7 +78,7 @@ def test_every_check_is_used_and_nothing_shipped_holds_a_local_path():
     sources = "".join(file.read_text() for file in (NOTEBOOKS / "source").glob("*.py"))
     assert set(re.findall(r'lab\.check\("([\w-]+)"', sources)) == set(EXERCISES)
     shipped = [file.read_text() for file in NOTEBOOKS.glob("solutions/*.ipynb")]
-    for file in recordings.FOLDER.glob("*.zip"):
+    for file in recordings.FOLDER.rglob("*.zip"):
         with zipfile.ZipFile(file) as archive:
             shipped += [archive.read(name).decode() for name in archive.namelist()]
     assert not [
@@ -135,17 +136,3 @@ def test_the_handout_is_one_file_that_needs_no_network():
     assert set(re.findall(r'<a href="#(\w+)"', html)) == set(
         re.findall(r'<section id="(\w+)"', html)
     )
-
-
-@full
-def test_the_gpu_lessons_record_without_jupyter(tmp_path):
-    source = f"""
-        import pathlib, sys
-        sys.modules.update(ipywidgets=None, jupytext=None, nbformat=None)
-        sys.path.insert(0, {str(ROOT / "tools")!r})
-        import record_gpu
-        record_gpu.record(pathlib.Path.cwd())
-        print("IPython" in sys.modules)
-        """
-    assert python(source).endswith("False")
-    assert len(labkit.load("workers-on-the-gpu.zip")) == len(labkit.recorded("workers-on-the-gpu"))

@@ -19,8 +19,8 @@ from nbclient import NotebookClient
 
 import labkit
 from labkit import machine
-from labkit.course import lesson_name, recordings
-from labkit.monitor import memory
+from labkit.course import recordings
+from labkit.monitor import gpu, memory
 from labkit.tables.summary import describe_machine
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -29,8 +29,8 @@ STILLS = Path(__file__).with_name("stills")
 
 def execute(stem: str) -> nbformat.NotebookNode:
     notebook = make(stem, "solution")
-    recording = recordings.FOLDER / f"{lesson_name(stem)}.zip"
-    notebook.cells.append(nbformat.v4.new_code_cell(f"lab.record({str(recording)!r})"))
+    saving = "from labkit.course import recordings; recordings.replace(lab.name, lab.measured)"
+    notebook.cells.append(nbformat.v4.new_code_cell(saving))
     peaks, done = [0.0], threading.Event()
 
     def follow_memory() -> None:
@@ -55,7 +55,7 @@ def execute(stem: str) -> nbformat.NotebookNode:
         f"| {stem} | {sum(seconds):.0f} | {max(seconds):.0f} | {max(peaks) / 1024:.1f} |",
         flush=True,
     )
-    notebook.metadata["recorded_on"] = describe_machine(machine.describe())
+    notebook.metadata["recorded_on"] = describe_machine(machine.describe(), gpu.read())
     return notebook
 
 
@@ -94,8 +94,8 @@ def save_solution(stem: str, executed: nbformat.NotebookNode) -> None:
 
 
 def draw_headline() -> None:
-    """The README's picture: the two plots of the first lesson's recording."""
-    results = labkit.load(recordings.FOLDER / "start-here.zip")
+    """The README's picture: the two plots of lesson 1's sweep on the machine with a GPU."""
+    results = labkit.recorded("start-methods", "gpu", "many-workers")
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     labkit.plot.memory_per_worker(results, figure.add_subplot(121))
     labkit.plot.startup_time(results, figure.add_subplot(122))
@@ -103,6 +103,8 @@ def draw_headline() -> None:
 
 
 if __name__ == "__main__":
+    if "--text" not in sys.argv and not gpu.why_no_cuda():
+        sys.exit('The "cpu" recordings use the stand-in. Hide the GPU with CUDA_VISIBLE_DEVICES=""')
     numbers = tuple(word for word in sys.argv[1:] if word != "--text")
     for stem in (stem for stem in STEMS if stem.startswith(numbers or "")):
         nbformat.write(make(stem, "learner"), NOTEBOOKS / f"{stem}.ipynb")

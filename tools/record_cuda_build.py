@@ -10,4 +10,4 @@ if not machine.torch_has_cuda():
     sys.exit("This torch is a CPU build. Run this with the Python of a CUDA build.")
 results = labkit.run(launcher="python", num_workers=4, start_method="fork", samples=50_000)
 print(results)
-recordings.record(results, recordings.FOLDER / "cuda-build.zip")
+recordings.record(results, recordings.FOLDER / "reading-memory/cuda-build/forked.zip")

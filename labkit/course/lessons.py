@@ -4,7 +4,7 @@ Where the machine cannot run an experiment, or LABKIT_RECORDED=1, `lab` returns 
 under a label. LABKIT_SCALE multiplies the samples of the larger experiments.
 """
 
-import hashlib
+import itertools
 import os
 import sys
 import warnings
@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import labkit
-from labkit import display, machine
+from labkit import display, machine, runner
 from labkit.course import lesson_name, recordings
+from labkit.course.recordings import Request
 from labkit.experiment import Experiment
 from labkit.launch import limits
 from labkit.results import Results
@@ -23,6 +24,7 @@ from labkit.runner import RunWarning
 
 # Without PSS and USS these lessons would be false.
 _NEED_SHARING = ("reading-memory", "one-copy", "sharing-a-machine")
+_SWEEP_OPTIONS = ("repeats", "out", "progress")
 SMALL = 10_000  # Experiments with fewer samples are about who read which, and are never scaled.
 
 
@@ -48,7 +50,8 @@ def show(text: str, html: str) -> None:
 class Lesson:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._steps: dict[str, Results] = {}
+        self.measured: dict[str, Results] = {}  # The steps that ran here, by name.
+        self._pilots: dict[Experiment, Results] = {}
         try:
             self.scale = float(os.environ.get("LABKIT_SCALE") or 1)
         except ValueError:
@@ -63,30 +66,57 @@ class Lesson:
             return recordings.recorded(self.name).runs[0].meta["machine"]["cores"]
         return machine.cores()
 
-    def run(self, experiment: Experiment, **changes: Any) -> Results:
+    def run(self, experiment: Experiment, *, step: str | None = None, **changes: Any) -> Results:
+        """`step` names the recording, here and below."""
         one = experiment.replace(**changes)
-        return self._step([one], lambda: labkit.run(self._sized(one)))
+        return self._step(step, Request([one]), lambda: labkit.run(self._sized(one)))
 
-    def sweep(self, experiment: Experiment, **values: Any) -> Results:
+    def sweep(self, experiment: Experiment, *, step: str | None = None, **values: Any) -> Results:
         return self._step(
-            [experiment, values], lambda: labkit.sweep(self._sized(experiment), **values)
+            step,
+            _swept(experiment, values),
+            lambda: labkit.sweep(self._sized(experiment), **values),
         )
 
-    def run_together(self, experiments: Sequence[Experiment]) -> Results:
+    def run_together(
+        self, experiments: Sequence[Experiment], *, step: str | None = None
+    ) -> Results:
         return self._step(
-            [*experiments, "together"], lambda: labkit.run_together(map(self._sized, experiments))
+            step,
+            Request(experiments, together=True),
+            lambda: labkit.run_together(map(self._sized, experiments)),
         )
 
-    def watch(self, script: str, *others: str) -> Results:
+    def watch(self, script: str, *others: str, step: str | None = None) -> Results:
         """Watch `python script`. `others` are the files that it imports."""
-        texts = [Path(file).read_text().strip() for file in (script, *others)]
-        return self._step(texts, lambda: labkit.watch([sys.executable, script], seconds=300))
+        request = Request(files=(script, *others))
+        return self._step(
+            step, request, lambda: labkit.watch([sys.executable, script], seconds=300)
+        )
 
-    def forecast(self, experiment: Experiment) -> Any:
+    def forecast(self, experiment: Experiment, *, step: str | None = None) -> Any:
+        numbers = itertools.count(1)
+
         def pilot(plan: Experiment) -> Results:
-            return self._step([plan], lambda: labkit.run(adapt(plan)), again=False)
+            name = step and f"{step}-pilot-{next(numbers)}"
+            if plan not in self._pilots:
+                self._pilots[plan] = self._step(
+                    name, Request([plan]), lambda: labkit.run(adapt(plan))
+                )
+            return self._pilots[plan]
 
         return labkit.forecast(experiment, run=pilot)
+
+    def from_gpu_machine(self, experiment: Experiment, *, step: str, **values: Any) -> Results:
+        """This sweep as it was recorded on a machine with a GPU. Nothing runs here."""
+        found = recordings.recorded(self.name, "gpu", step)
+        if change := _swept(experiment, values).differs_from(found):
+            raise ValueError(
+                f"The recording {step!r} is of another experiment: {change}. Undo your change, or "
+                f"look at it with labkit.recorded({self.name!r}, 'gpu', {step!r})."
+            )
+        _label(found, "")
+        return found
 
     def explorer(self, experiment: Experiment, **options: Any) -> Any:
         return labkit.explorer(adapt(experiment), **options) if "IPython" in sys.modules else None
@@ -108,40 +138,35 @@ class Lesson:
         show(text, display.box("#0072B2", display.prose(text)))
 
     def record(self, file: Path) -> None:
-        """Save this lesson's runs as its recorded results."""
-        for step, results in self._steps.items():
-            for run in results.runs:
-                run.meta["step"] = step
-        recordings.record(sum(self._steps.values(), Results()), file)
+        """Save this lesson's runs in one zip file."""
+        recordings.record(sum(self.measured.values(), Results()), Path(file))
 
     def _sized(self, experiment: Experiment) -> Experiment:
         scale = self.scale if experiment.samples >= SMALL else 1
         return adapt(experiment).replace(samples=max(1, round(experiment.samples * scale)))
 
-    def _step(
-        self, parts: list[Any], measure: Callable[[], Results], again: bool = True
-    ) -> Results:
-        files = [limits.dataset_file(part) for part in parts if isinstance(part, Experiment)]
-        texts = [file.read_text(encoding="utf-8").strip() for file in files if file]
-        step = hashlib.sha256(repr([parts, texts]).encode()).hexdigest()[:12]
-        if step in self._steps and not again:
-            return self._steps[step]
-        if (reason := self._why_recorded()) and (found := self._recorded(step, reason)):
+    def _step(self, step: str | None, request: Request, measure: Callable[[], Results]) -> Results:
+        if (reason := self._why_recorded()) and (found := self._recorded(step, request, reason)):
             return found
+        digest = request.digest()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RunWarning)  # Results show it when displayed.
-                self._steps[step] = measure()
+                results = measure()
         except limits.Unavailable as error:
-            if found := self._recorded(step, str(error)):
+            if found := self._recorded(step, request, str(error)):
                 return found
             raise
-        if self._steps[step].summary["busy"].any():
+        step = step or f"step-{len(self.measured) + 1}"
+        self.measured[step] = results
+        for run in results.runs:
+            run.meta |= {"step": step, "step_digest": digest}
+        if results.summary["busy"].any():
             text = (
                 "The machine was busy with other work, so trust the counts here and not the times."
             )
             show(text, display.box(display.NOTE, text))
-        return self._steps[step]
+        return results
 
     def _why_recorded(self) -> str | None:
         """Why the whole lesson runs on its recording, if it does."""
@@ -151,10 +176,20 @@ class Lesson:
             return f"This lesson needs PSS, and {gaps['pss']}."
         return None
 
-    def _recorded(self, step: str, reason: str) -> Results:
-        runs = recordings.recorded(self.name).runs
-        found = Results(run for run in runs if run.meta["step"] == step)
-        if found:
-            text = f"Recorded, not measured now: {found.summary['machine'].iloc[0]}. {reason}"
-            show(text, display.box(display.NOTE, escape(text)))
-        return found
+    def _recorded(self, step: str | None, request: Request, reason: str) -> Results | None:
+        """The step's recording, if it is of this very request. Without a name, any step's."""
+        for name, found in recordings.steps(self.name, "cpu").items():
+            if step in (name, None) and not request.differs_from(found):
+                _label(found, reason)
+                return found
+        return None
+
+
+def _swept(experiment: Experiment, values: dict[str, Any]) -> Request:
+    axes = {name: value for name, value in values.items() if name not in _SWEEP_OPTIONS}
+    return Request([one for one, _ in runner.plan(experiment, values.get("repeats", 1), axes)])
+
+
+def _label(recording: Results, reason: str) -> None:
+    text = f"Recorded, not measured now: {recording.summary['machine'].iloc[0]}. {reason}".strip()
+    show(text, display.box(display.NOTE, escape(text)))

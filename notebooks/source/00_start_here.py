@@ -54,7 +54,7 @@ guess
 
 # %%
 experiment = labkit.Experiment(ranks=2, num_workers=2, samples=20_000, launcher="warm")
-first = lab.run(experiment)
+first = lab.run(experiment, step="first")
 first
 
 # %%
@@ -99,7 +99,7 @@ guess.compare((first.processes["role"] == "worker").sum(), "workers")
 # A **sweep** runs every combination of the settings that you list. This one has six runs.
 
 # %%
-results = lab.sweep(experiment, num_workers=[0, 1, 2], start_method=["fork", "spawn"])
+results = lab.sweep(experiment, num_workers=[0, 1, 2], start_method=["fork", "spawn"], step="sweep")
 
 # %%
 ax = labkit.plot.memory_per_worker(results)
@@ -176,7 +176,8 @@ explorer
 # - USS is what one more process costs. The sum of PSS is what the job costs.
 # - The start method sets both a worker's memory and the wait for the first batch.
 # - `lab.run` and `lab.sweep` are `labkit.run` and `labkit.sweep`, with one addition. If this
-#   machine cannot run an experiment, they show a recorded one and say so.
+#   machine cannot run an experiment, they show a recorded one and say so. `step=` is that
+#   recording's name. It changes nothing in the experiment.
 #
 # ## When this does not hold
 #

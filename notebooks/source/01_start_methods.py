@@ -38,8 +38,8 @@ guess
 
 # %%
 corpus = labkit.Experiment(dataset="arrays", samples=30_000, num_workers=3)
-alone = lab.run(corpus, launcher="python", label="one process")
-ddp = lab.run(corpus, launcher="spawn", label="2 ranks from mp.spawn")
+alone = lab.run(corpus, launcher="python", label="one process", step="alone")
+ddp = lab.run(corpus, launcher="spawn", label="2 ranks from mp.spawn", step="ddp")
 guess.compare(ddp.value("first_batch_s") / alone.value("first_batch_s"), "times as long")
 
 # %% [markdown]
@@ -49,15 +49,23 @@ guess.compare(ddp.value("first_batch_s") / alone.value("first_batch_s"), "times 
 # but start the ranks with **torchrun**, PyTorch's launcher command.
 
 # %%
-torchrun = lab.run(corpus, launcher="torchrun", label="2 ranks from torchrun")
+torchrun = lab.run(corpus, launcher="torchrun", label="2 ranks from torchrun", step="torchrun")
 
 # %% [markdown]
 # Now choose the workers' start method ourselves: spawn without DDP, and fork with it. The colour of
 # each bar shows how that run's workers were really started.
 
 # %%
-chosen = lab.run(corpus, launcher="python", start_method="spawn", label="one process, spawn chosen")
-chosen += lab.run(corpus, launcher="spawn", start_method="fork", label="mp.spawn, fork chosen")
+chosen = lab.run(
+    corpus,
+    launcher="python",
+    start_method="spawn",
+    label="one process, spawn chosen",
+    step="spawn-chosen",
+)
+chosen += lab.run(
+    corpus, launcher="spawn", start_method="fork", label="mp.spawn, fork chosen", step="fork-chosen"
+)
 ax = labkit.plot.compare(alone + ddp + torchrun + chosen, "first_batch_s")
 
 # %%
@@ -104,6 +112,33 @@ ax = labkit.plot.timeline(ddp)
 # corpus took about 35 s per worker, and six in a row make 210 s.
 
 # %% [markdown]
+# ## Do more cores help?
+#
+# `lab.from_gpu_machine` runs nothing here. It shows runs that were recorded on a large machine with a
+# GPU, under a label. These used only its CPU: 2 ranks with up to 8 workers each. The third start
+# method, forkserver, forks workers from a new Python that has no dataset in it.
+
+# %%
+many = lab.from_gpu_machine(
+    labkit.Experiment(launcher="warm", ranks=2, dataset="arrays", samples=100_000),
+    num_workers=[0, 1, 2, 4, 8],
+    start_method=["fork", "spawn", "forkserver"],
+    step="many-workers",
+)
+ax = labkit.plot.startup_time(many)
+
+# %%
+waits = many.where(num_workers=8).medians("first_batch_s")["first_batch_s"]
+lab.say(
+    f"On the recorded machine, with 8 workers, the first batch took {waits['fork']:.2f} s under fork, "
+    f"{waits['spawn']:.0f} s under spawn and {waits['forkserver']:.0f} s under forkserver."
+)
+
+# %% [markdown]
+# More cores do not remove the wait, because a rank still starts its workers one by one. Forkserver
+# alone is no fix either: each of its workers also imports torch and unpickles the dataset.
+
+# %% [markdown]
 # ## Does each worker get a copy?
 #
 # Store the same corpus in three ways, and look at what one spawned worker is sent. `"flat"` is one
@@ -111,7 +146,7 @@ ax = labkit.plot.timeline(ddp)
 
 # %%
 one = corpus.replace(launcher="warm", ranks=1, num_workers=1, start_method="spawn")
-layouts = lab.sweep(one, dataset=["arrays", "flat", "tensor"])
+layouts = lab.sweep(one, dataset=["arrays", "flat", "tensor"], step="layouts")
 layouts.medians("pickle_bytes", "iter_s", "first_batch_s").round(2)
 
 # %% [markdown]
@@ -142,14 +177,14 @@ layouts.medians("pickle_bytes", "iter_s", "first_batch_s").round(2)
 # %%
 slow = one.replace(num_workers=2, epochs=2)
 preloaded = slow.replace(start_method="forkserver", preload_torch=True)
-fixes = lab.run(slow, label="no fix")
-fixes += lab.run(slow, start_method="fork", label="fork")
-fixes += lab.run(slow, persistent_workers=True, label="persistent workers")
+fixes = lab.run(slow, label="no fix", step="no-fix")
+fixes += lab.run(slow, start_method="fork", label="fork", step="fork")
+fixes += lab.run(slow, persistent_workers=True, label="persistent workers", step="persistent")
 
 # %%
-fixes += lab.run(slow, dataset="tensor", label="small pickle")
-fixes += lab.run(preloaded, label="preloading")
-fixes += lab.run(preloaded, dataset="tensor", label="preloading, small pickle")
+fixes += lab.run(slow, dataset="tensor", label="small pickle", step="small-pickle")
+fixes += lab.run(preloaded, label="preloading", step="preloading")
+fixes += lab.run(preloaded, dataset="tensor", label="preloading, small pickle", step="both")
 ax = labkit.plot.compare(fixes, "first_batch_s")
 
 # %% [markdown]

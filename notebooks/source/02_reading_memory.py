@@ -25,7 +25,7 @@ lab = labkit.lesson("reading-memory")
 experiment = labkit.Experiment(
     launcher="python", num_workers=4, start_method="fork", samples=50_000
 )
-job = lab.run(experiment)
+job = lab.run(experiment, step="forked")
 job.processes[["role", "worker", "rss_mib"]].round()
 
 # %% [markdown]
@@ -75,7 +75,7 @@ job.processes[["role", "worker", "rss_mib", "pss_mib", "uss_mib"]].round()
 # own heap.
 
 # %%
-spawned = lab.run(experiment, start_method="spawn")
+spawned = lab.run(experiment, start_method="spawn", step="spawned")
 (job + spawned).medians(
     "worker_rss_mib", "worker_uss_mib", "total_rss_mib", "total_pss_mib"
 ).round()
@@ -129,26 +129,73 @@ lab.say(
 )
 
 # %% [markdown]
-# The second step is **initialisation**, when a process first uses a GPU. That can be measured only
-# on a machine with one.
+# The second step is **initialisation**, when a process first uses a GPU. `device="auto"` uses your
+# GPU if you have one, so this cell measures yours.
 
 # %%
-on_gpu = lab.run(experiment, device="auto", num_workers=0, samples=5_000)
+on_gpu = lab.run(experiment, device="auto", num_workers=0, samples=5_000, step="starting-cuda")
 added = on_gpu.stages.query("stage == 'CUDA'")["added_mib"]
 lab.say(
     f"Initialising CUDA added {added.iloc[0]:,.0f} MiB of RSS. More comes with the first steps."
     if len(added)
-    else "Initialisation was not measured: this run had no GPU."
+    else "Initialisation was not measured: this run had no GPU. A recorded one follows."
 )
 
 # %% [markdown]
-# **The asker's component is most likely CUDA.** Their CPU run already paid for the libraries.
-# The jump to 2.3 GB came with using the GPU, which points to initialisation; only a GPU can confirm its
-# size. Older versions loaded all their GPU code at that moment. Since torch 1.13, each piece is
-# loaded on first use. This is called **lazy loading**, and takes far less.
+# ## The asker's job on a real GPU
 #
-# Forked workers share those pages with the rank. So the asker's five processes probably took little
-# more than 2.3 GB together, not 11.5 GB.
+# CUDA must load the code that the GPU will run. It has two ways to do that:
+#
+# - **Eager loading** loads all of it at initialisation. Old versions always did so.
+# - **Lazy loading** loads each piece on first use. It is the default today. The environment variable
+#   `CUDA_MODULE_LOADING=EAGER` turns it off.
+#
+# `lab.from_gpu_machine` runs nothing here. It shows runs that were recorded on a machine with a GPU:
+# one rank with 4 forked workers, once each way. Look at the bar for CUDA in both pictures.
+
+# %%
+recorded = lab.from_gpu_machine(
+    labkit.Experiment(
+        launcher="python", num_workers=4, start_method="fork", samples=20_000, device="cuda"
+    ),
+    module_loading=["lazy", "eager"],
+    step="module-loading",
+)
+lazy, eager = recorded.where(module_loading="lazy"), recorded.where(module_loading="eager")
+for name, run in (("Eager", eager), ("Lazy", lazy)):
+    ax = labkit.plot.stages(run)
+    ax.set_title(f"{name} loading: what each stage adds", loc="left", size=15, weight="bold")
+    ax.set_xlim(0, 1.15 * eager.stages["rss_mib"].max())
+
+
+# %%
+def cuda_mib(run):
+    return run.stages.query("stage == 'CUDA'")["added_mib"].iloc[0]
+
+
+lab.say(
+    f"On the recorded GPU, initialising CUDA added {cuda_mib(eager):,.0f} MiB of RSS with eager "
+    f"loading, and {cuda_mib(lazy):,.0f} MiB with lazy loading."
+)
+
+# %% [markdown]
+# **The component is CUDA, with eager loading.** That fits the asker's report: their CPU run had
+# already paid for the libraries, and the gigabytes came with using the GPU.
+#
+# Why did each worker take as much again? The workers are forked after CUDA has started, so they share
+# its pages with the rank. RSS counts those pages in every one of them. Most of what CUDA adds is
+# heap, so look for it under that name.
+
+# %%
+ax = labkit.plot.job_memory(eager)
+lab.say(
+    f"On the recorded GPU with eager loading, each worker shows {eager.value('worker_rss_mib'):,.0f} "
+    f"MiB of RSS, but owns {eager.value('worker_uss_mib'):,.0f} MiB (USS). With lazy loading, the "
+    f"whole job takes {lazy.value('total_pss_mib'):,.0f} MiB (PSS)."
+)
+
+# %% [markdown]
+# So fewer workers would have saved the asker little. Lazy loading is what saves the gigabytes.
 
 # %% [markdown]
 # ## Exercise 1: what does the job cost?
@@ -221,7 +268,7 @@ lab.explorer(
 #
 # - Never add up RSS. Add up PSS for a job, and read USS for one more process.
 # - On Linux, `psutil.Process(pid).memory_full_info()` gives all three.
-# - A small job's memory is mostly torch and CUDA, not its model.
+# - A small job's memory is mostly torch and CUDA, not its model. Keep lazy loading on.
 # - To use less, keep one copy of the data (lesson 3) and use fewer workers (lesson 7).
 #
 # ## When this does not hold

@@ -29,7 +29,7 @@ guess
 experiment = labkit.Experiment(
     launcher="warm", ranks=1, num_workers=2, start_method="fork", dataset="dicts", samples=60_000
 )
-growing = lab.run(experiment, epochs=3, persistent_workers=True, batch_size=128)
+growing = lab.run(experiment, epochs=3, persistent_workers=True, batch_size=128, step="growing")
 ax = labkit.plot.memory_over_time(growing)
 
 # %%
@@ -77,7 +77,7 @@ ax = labkit.plot.memory_over_time(growing, metric="rss")
 
 # %%
 layouts = ["dicts", "shared", "strings", "arrays", "flat", "tensor"]
-forked = lab.sweep(experiment, dataset=layouts)
+forked = lab.sweep(experiment, dataset=layouts, step="forked")
 ax = labkit.plot.compare(forked, "worker_private_anon_mib")
 
 # %% [markdown]
@@ -85,7 +85,9 @@ ax = labkit.plot.compare(forked, "worker_private_anon_mib")
 # shortest bars are Python and torch alone. Anything beyond them is copied data.
 
 # %%
-spawned = lab.sweep(experiment.replace(start_method="spawn", num_workers=1), dataset=layouts)
+spawned = lab.sweep(
+    experiment.replace(start_method="spawn", num_workers=1), dataset=layouts, step="spawned"
+)
 ax = labkit.plot.compare(spawned, "worker_private_anon_mib")
 
 # %% [markdown]
@@ -104,7 +106,9 @@ ax = labkit.plot.compare(spawned, "worker_private_anon_mib")
 # `gc.freeze()` before the fork, which hides its objects from the collector.
 
 # %%
-collected = lab.sweep(experiment.replace(dataset="flat"), garbage=["default", "collect", "freeze"])
+collected = lab.sweep(
+    experiment.replace(dataset="flat"), garbage=["default", "collect", "freeze"], step="garbage"
+)
 ax = labkit.plot.compare(collected, "worker_private_anon_mib")
 
 # %% [markdown]
@@ -148,7 +152,7 @@ records[41], f"the whole list pickles to {len(pickle.dumps(records))} bytes"
 
 # %%
 two_ranks = experiment.replace(launcher="spawn", ranks=2, num_workers=0)
-ranks = lab.sweep(two_ranks, dataset=["dicts", "shared"])
+ranks = lab.sweep(two_ranks, dataset=["dicts", "shared"], step="ranks")
 ax = labkit.plot.compare(ranks, "total_pss_mib")
 
 # %%
@@ -202,7 +206,9 @@ class BusyCache:
 
 # %%
 busy = experiment.replace(dataset=BusyCache, samples=100, num_workers=1)
-both = lab.run(busy, timeout_s=5) + lab.run(busy, start_method="spawn")
+both = lab.run(busy, timeout_s=5, step="lock-forked") + lab.run(
+    busy, start_method="spawn", step="lock-spawned"
+)
 both.summary[["start_method", "status", "first_batch_s"]]
 
 # %% [markdown]

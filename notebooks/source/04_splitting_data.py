@@ -26,7 +26,7 @@ guess
 
 # %%
 experiment = labkit.Experiment(launcher="warm", ranks=2, num_workers=0, samples=40, batch_size=5)
-unsplit = lab.run(experiment, split="none")
+unsplit = lab.run(experiment, split="none", step="unsplit")
 ax = labkit.plot.samples(unsplit)
 
 # %%
@@ -59,7 +59,7 @@ unsplit.epochs[["rank", "samples", "loss"]]
 # array for all ranks, map it from a file, as in lesson 3.
 
 # %%
-ways = lab.sweep(experiment, split=["sampler", "slice", "scatter"])
+ways = lab.sweep(experiment, split=["sampler", "slice", "scatter"], step="ways")
 ax = labkit.plot.samples(ways.where(split="sampler"))
 
 # %% [markdown]
@@ -83,7 +83,7 @@ ways.epochs.merge(ways.summary[["run_id", "split"]])[
 # `sampler.set_epoch(epoch)`. Here are the first samples that rank 0 reads, with and without the call:
 
 # %%
-orders = lab.sweep(experiment.replace(epochs=3), set_epoch=[False, True])
+orders = lab.sweep(experiment.replace(epochs=3), set_epoch=[False, True], step="orders")
 first = orders.samples.query("rank == 0 and position < 6").merge(
     orders.summary[["run_id", "set_epoch"]]
 )
@@ -96,7 +96,7 @@ first.pivot(index=["set_epoch", "epoch"], columns="position", values="sample_id"
 # until they do.
 
 # %%
-padded = lab.run(experiment, samples=41, ranks=3)
+padded = lab.run(experiment, samples=41, ranks=3, step="padded")
 ax = labkit.plot.samples(padded)
 
 # %% [markdown]
@@ -110,14 +110,14 @@ ax = labkit.plot.samples(padded)
 # all-reduce has no partner. The job hangs or fails; we allow it 8 seconds.
 
 # %%
-uneven = lab.run(experiment, samples=41, split="slice", join=False, timeout_s=8)
+uneven = lab.run(experiment, samples=41, split="slice", join=False, timeout_s=8, step="uneven")
 lab.say(f"Status: {uneven.summary['status'].iloc[0]}. " + " ".join(uneven.findings["message"]))
 
 # %% [markdown]
 # Inside `with model.join():`, a rank that has finished keeps answering the others' all-reduces.
 
 # %%
-joined = lab.run(experiment, samples=41, split="slice", join=True)
+joined = lab.run(experiment, samples=41, split="slice", join=True, step="joined")
 joined.epochs[["rank", "batches", "complete", "weights"]]
 
 # %% [markdown]
@@ -128,14 +128,14 @@ joined.epochs[["rank", "batches", "complete", "weights"]]
 
 # %%
 stream = experiment.replace(dataset="stream", num_workers=2)
-ax = labkit.plot.samples(lab.run(stream, split="none"))
+ax = labkit.plot.samples(lab.run(stream, split="none", step="stream"))
 
 # %% [markdown]
 # The stream must split itself. With 2 ranks of 2 workers there are 4 **readers**, and each should
 # keep every fourth sample:
 
 # %%
-ax = labkit.plot.samples(lab.run(stream, split="slice"))
+ax = labkit.plot.samples(lab.run(stream, split="slice", step="stream-split"))
 
 # %% [markdown]
 # ## Trap 5: the same random numbers

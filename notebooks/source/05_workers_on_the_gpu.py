@@ -24,6 +24,9 @@ lab = labkit.lesson("workers-on-the-gpu")
 # processes run, but the call that would make a context is recorded instead. So the counts and source
 # lines are measured, and GPU memory is missing. Every picture says when it shows the stand-in.
 #
+# For the sizes, `lab.from_gpu_machine` shows runs that were recorded on a real GPU. It runs nothing
+# here, and its results carry a label with the machine.
+#
 # ## Is spawn enough?
 
 # %%
@@ -37,7 +40,7 @@ guess
 experiment = labkit.Experiment(
     launcher="warm", device="auto", ranks=2, num_workers=2, start_method="spawn", samples=5_000
 )
-clean = lab.run(experiment)
+clean = lab.run(experiment, step="clean")
 guess.compare(clean.value("cuda_processes"), "processes")
 ax = labkit.plot.gpu_processes(clean)
 
@@ -57,7 +60,10 @@ ax = labkit.plot.gpu_processes(clean)
 
 # %%
 imported = lab.sweep(
-    experiment.replace(cuda_trigger="import"), num_workers=[0, 1, 2], start_method=["fork", "spawn"]
+    experiment.replace(cuda_trigger="import"),
+    num_workers=[0, 1, 2],
+    start_method=["fork", "spawn"],
+    step="imported",
 )
 ax = labkit.plot.gpu_per_workers(imported)
 
@@ -74,17 +80,32 @@ ax = labkit.plot.gpu_processes(six)
 # while a lone process on Linux forked them.
 
 # %% [markdown]
-# What do the extra contexts cost? Without a GPU we can only estimate. One published measurement
-# ([pytorch#86509](https://github.com/pytorch/pytorch/pull/86509), 2022) gave 287 MB per process with
-# lazy loading (lesson 2) and 667 MB without. The asker's 500 MiB per worker lies between the two.
+# ## What does it cost?
+#
+# Here is the same mistake on a real GPU, with up to 4 workers per rank. That machine had one GPU, so
+# both ranks share it.
 
 # %%
-extra = six.value("cuda_processes") - clean.value("cuda_processes")
-if six.summary["gpu_mib"].notna().all():
-    cost = f"They took {six.value('gpu_mib') - clean.value('gpu_mib'):,.0f} MiB in this run."
-else:
-    cost = f"An estimate from the published sizes: {extra * 287:,.0f} to {extra * 667:,.0f} MB."
-lab.say(f"{extra:.0f} workers have a context that they do not need. {cost}")
+real = lab.from_gpu_machine(
+    labkit.Experiment(launcher="warm", device="cuda", cuda_trigger="import", samples=20_000),
+    num_workers=[0, 2, 4],
+    start_method=["fork", "spawn"],
+    step="contexts",
+)
+ax = labkit.plot.gpu_per_workers(real)
+
+# %% [markdown]
+# These are the asker's 6 processes, with their sizes. The hatched part of a bar is the memory that
+# torch keeps for tensors. The rest is the context.
+
+# %%
+real_six = real.where(num_workers=2, start_method="spawn")
+ax = labkit.plot.gpu_processes(real_six)
+sizes = real_six.gpus.groupby("role")["gpu_mib"].median()
+lab.say(
+    f"On the recorded GPU, each rank holds {sizes['rank']:,.0f} MiB. Each worker holds "
+    f"{sizes['worker']:,.0f} MiB, for a tensor of one number. The asker reported about 500."
+)
 
 # %% [markdown]
 # ## Four ways onto the GPU
@@ -104,7 +125,7 @@ lab.say(f"{extra:.0f} workers have a context that they do not need. {cost}")
 # %%
 small = experiment.replace(ranks=1, num_workers=1)
 triggers = ["dataset", "collate", "worker_init"]
-spawned = lab.sweep(small, cuda_trigger=triggers)
+spawned = lab.sweep(small, cuda_trigger=triggers, step="spawned")
 workers = spawned.processes.query("role == 'worker'").merge(
     spawned.summary[["run_id", "cuda_trigger"]]
 )
@@ -116,7 +137,7 @@ workers[["cuda_trigger", "cuda_cause", "cuda_where"]]
 # CUDA does not survive a fork. Once the rank has used it, a forked worker that touches it fails.
 
 # %%
-forked = lab.sweep(small.replace(start_method="fork"), cuda_trigger=triggers)
+forked = lab.sweep(small.replace(start_method="fork"), cuda_trigger=triggers, step="forked")
 forked.summary[["cuda_trigger", "device_used", "status"]]
 
 # %%
@@ -124,10 +145,39 @@ for error in forked.summary["error"].dropna()[:1]:
     lab.say(error.splitlines()[-1])
 
 # %% [markdown]
-# `dataset` passes, because fork pickles nothing and this worker never uses the tensor.
+# `dataset` passes, because fork pickles nothing and this worker never uses the tensor. The same three
+# runs on a real GPU give the error that you would meet:
+
+# %%
+real_forked = lab.from_gpu_machine(
+    labkit.Experiment(
+        launcher="warm", device="auto", ranks=1, num_workers=1, start_method="fork", samples=5_000
+    ),
+    cuda_trigger=["dataset", "collate", "worker_init"],
+    step="forked",
+)
+lab.say(real_forked.summary["error"].dropna().iloc[0].splitlines()[-1])
+real_forked.summary[["cuda_trigger", "device_used", "status"]]
+
+# %% [markdown]
+# The error suggests spawn. Spawn does stop it, but only by giving every worker a context. The better
+# fix is to keep workers off CUDA.
 #
-# On a real GPU, that error goes on to suggest spawn. Spawn does stop the error, but only by giving
-# every worker a context. The better fix is to keep workers off CUDA.
+# ## Which calls make a context?
+#
+# Not every call into `torch.cuda` does. Each of these was tried in a spawned worker, on an NVIDIA H200
+# with torch 2.11:
+#
+# | | Calls |
+# | --- | --- |
+# | No context | `is_available`, `get_device_name`, `get_device_capability`, `is_bf16_supported`, |
+# | | `current_device`, `manual_seed_all`, `empty_cache` |
+# | A context | making or loading a CUDA tensor, `set_device`, `mem_get_info`, `synchronize`, |
+# | | `Stream()`, pinning a tensor, making an array with CuPy (a NumPy for GPUs) |
+#
+# To **pin** a tensor is to lock it in RAM, so that it can be copied to the GPU faster. The tensor stays
+# on the CPU, yet `tensor.pin_memory()` in a worker makes a context. Give the loader `pin_memory=True`
+# instead: it pins in the rank.
 #
 # ## The stray context on GPU 0
 #
@@ -136,7 +186,7 @@ for error in forked.summary["error"].dropna()[:1]:
 # `torch.load` without `map_location` on a checkpoint saved from GPU 0.
 
 # %%
-stray = lab.run(experiment, num_workers=0, stray_context=True)
+stray = lab.run(experiment, num_workers=0, stray_context=True, step="stray")
 ax = labkit.plot.gpu_processes(stray)
 
 # %% [markdown]
@@ -259,7 +309,8 @@ lab.explorer(
 #
 # - A worker gets a context from an import, from a pickled CUDA tensor, or from its own CUDA call.
 # - Call `torch.cuda.set_device` first, and give `torch.load` a `map_location`.
-# - The loader's `pin_memory=True`, which speeds up copies to the GPU, is safe. It runs in the rank.
+# - Pin with the loader's `pin_memory=True`, never in a worker. It pins in the rank, on the GPU that
+#   `set_device` chose.
 #
 # ## When this does not hold
 #

@@ -28,13 +28,31 @@ lab = labkit.lesson("producer-and-throughput")
 fed = labkit.Experiment(
     launcher="warm", device="auto", feed="producer", ranks=2, num_workers=0, samples=5_000
 )
-produced = lab.run(fed)
+produced = lab.run(fed, step="producer")
 ax = labkit.plot.gpu_processes(produced)
 
 # %% [markdown]
 # **The extra process is the producer.** To put a batch on a GPU it needs a context there. So it
 # appears on every GPU that the ranks use, with one PID.
 #
+# How large is it? This is the same job, recorded on a real GPU. That machine had only one, so all
+# three processes share it.
+
+# %%
+real = lab.from_gpu_machine(
+    labkit.Experiment(
+        launcher="warm", device="auto", feed="producer", ranks=2, num_workers=0, samples=5_000
+    ),
+    step="producer",
+)
+ax = labkit.plot.gpu_processes(real)
+producer = real.gpus.query("role == 'producer'").iloc[0]
+lab.say(
+    f"On the recorded GPU, the producer holds {producer['gpu_mib']:,.0f} MiB. Only "
+    f"{producer['tensor_mib']:,.0f} MiB of that is for batches. The rest is its context."
+)
+
+# %% [markdown]
 # ## Are two ranks slower?
 #
 # A **step** is one batch on every rank, followed by one update of the model. We make the model wide,
@@ -52,7 +70,7 @@ guess
 heavy = labkit.Experiment(
     launcher="warm", num_workers=0, dataset="flat", samples=40_960, model_width=768, batch_size=1024
 )
-scaling = lab.sweep(heavy, ranks=[1, 2], repeats=3)
+scaling = lab.sweep(heavy, ranks=[1, 2], repeats=3, step="scaling")
 ax = labkit.plot.throughput(scaling)
 
 # %%
@@ -78,11 +96,11 @@ lab.say(f"Two ranks read {gain:.2f} times the samples per second.")
 job = labkit.Experiment(
     ranks=2, dataset="dicts", samples=40_000, augment="worker", start_method="fork", model_width=256
 )
-feeds = lab.run(job, num_workers=0, feed="producer", label="one producer")
-feeds += lab.run(job, num_workers=0, label="a loader per rank, no workers")
+feeds = lab.run(job, num_workers=0, feed="producer", label="one producer", step="one-producer")
+feeds += lab.run(job, num_workers=0, label="a loader per rank, no workers", step="no-workers")
 
 # %%
-feeds += lab.run(job, num_workers=1, label="a loader per rank, 1 worker each")
+feeds += lab.run(job, num_workers=1, label="a loader per rank, 1 worker each", step="one-worker")
 ax = labkit.plot.compare(feeds, "samples_per_s")
 
 # %% [markdown]

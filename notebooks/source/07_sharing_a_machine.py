@@ -38,8 +38,10 @@ job = labkit.Experiment(
     batch_size=256,
     model_width=512,
 )
-alone = lab.run(job, threads=lab.cores, label="one job, all cores")
-crowded = lab.run_together([job.replace(threads=lab.cores, label="two jobs, each all cores")] * 2)
+alone = lab.run(job, threads=lab.cores, label="one job, all cores", step="alone")
+crowded = lab.run_together(
+    [job.replace(threads=lab.cores, label="two jobs, each all cores")] * 2, step="crowded"
+)
 guess.compare(crowded.value("steps_per_s") / alone.value("steps_per_s"), "times the speed")
 
 # %% [markdown]
@@ -49,7 +51,9 @@ guess.compare(crowded.value("steps_per_s") / alone.value("steps_per_s"), "times 
 
 # %%
 half = max(1, lab.cores // 2)
-fair = lab.run_together([job.replace(threads=half, label="two jobs, each half the cores")] * 2)
+fair = lab.run_together(
+    [job.replace(threads=half, label="two jobs, each half the cores")] * 2, step="fair"
+)
 ax = labkit.plot.compare(alone + crowded + fair, "steps_per_s")
 
 # %% [markdown]
@@ -79,8 +83,10 @@ ax = labkit.plot.compare(alone + crowded + fair, "steps_per_s")
 light = labkit.Experiment(
     launcher="warm", ranks=1, dataset="flat", samples=30_000, start_method="fork"
 )
-places = lab.sweep(light.replace(augment="worker"), num_workers=[0, 2])
-places += lab.sweep(light.replace(num_workers=0), augment=["precomputed", "device"])
+places = lab.sweep(light.replace(augment="worker"), num_workers=[0, 2], step="in-workers")
+places += lab.sweep(
+    light.replace(num_workers=0), augment=["precomputed", "device"], step="elsewhere"
+)
 ax = labkit.plot.compare(places, "samples_per_s")
 
 # %%
@@ -88,9 +94,30 @@ best = places.summary.loc[places.summary["samples_per_s"].idxmax()]
 lab.say(f"The fastest was `augment={best['augment']!r}` with {best['num_workers']} workers.")
 
 # %% [markdown]
-# One operation on a whole batch costs far less than one on each sample, even on a CPU. So **precompute
-# what you can, augment whole batches on the training device, and then use fewer workers.** The time
+# One operation on a whole batch costs far less than one on each sample, even on a CPU. The time
 # spent on precomputing is not in these bars.
+#
+# Would workers win if they had cores to spare? These runs were recorded on a machine with many cores
+# and a real GPU. There, `"device"` does the work on the GPU.
+
+# %%
+real = lab.from_gpu_machine(
+    labkit.Experiment(launcher="warm", ranks=1, dataset="flat", start_method="fork", device="cuda"),
+    augment=["worker", "device"],
+    num_workers=[0, 4],
+    step="augmenting",
+)
+ax = labkit.plot.compare(real, "samples_per_s")
+on_gpu = real.where(augment="device", num_workers=0).value("samples_per_s")
+in_workers = real.where(augment="worker", num_workers=4).value("samples_per_s")
+lab.say(
+    f"On the recorded GPU, augmenting there with no workers gave {on_gpu / in_workers:.1f} times the "
+    "samples per second of augmenting in 4 workers."
+)
+
+# %% [markdown]
+# So **precompute what you can, augment whole batches on the training device, and then use fewer
+# workers.**
 #
 # ## Will it fit?
 #
@@ -106,7 +133,7 @@ lab.say(f"The fastest was `augment={best['augment']!r}` with {best['num_workers'
 large = labkit.Experiment(
     ranks=8, num_workers=16, samples=1_000_000, dataset="dicts", start_method="fork"
 )
-as_list = lab.forecast(large)
+as_list = lab.forecast(large, step="list")
 as_list
 
 # %% [markdown]
@@ -117,7 +144,7 @@ as_list
 # Now the same data in a `SharedList`:
 
 # %%
-as_shared = lab.forecast(large.replace(dataset="shared"))
+as_shared = lab.forecast(large.replace(dataset="shared"), step="shared")
 lab.say(
     f"Forecast: {as_list['total_pss_mib'] / 1024:.0f} GiB as a list, and "
     f"{as_shared['total_pss_mib'] / 1024:.0f} GiB as a `SharedList`. Neither was run at this size."

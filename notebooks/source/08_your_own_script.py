@@ -98,7 +98,7 @@ guess
 # and a **note** if it may be fine.
 
 # %%
-before = lab.watch("lesson_train.py", "lesson_data.py")
+before = lab.watch("lesson_train.py", "lesson_data.py", step="before")
 before
 
 # %%
@@ -230,7 +230,7 @@ lab.check("script-all-clear", "lesson_train.py")
 # Give `report` two runs, and it shows what changed.
 
 # %%
-after = lab.watch("lesson_train.py", "lesson_data.py")
+after = lab.watch("lesson_train.py", "lesson_data.py", step="after")
 labkit.report(before, after)
 
 # %% [markdown]

@@ -164,3 +164,8 @@ def test_a_missing_command_is_named():
         labkit.watch("torchrn train.py")
     with pytest.raises(ValueError, match="no command"):
         labkit.watch([])
+
+
+def test_an_error_in_a_librarys_compiled_code_is_placed_at_the_users_line():
+    script = write("script.py", "import numpy.random\nnumpy.random.default_rng().integers(0)\n")
+    assert list(labkit.watch([sys.executable, script]).table("errors")["where"]) == ["script.py:2"]

@@ -91,6 +91,8 @@ lab.say(
 # | Linux, up to Python 3.13 | fork |
 # | Linux, from Python 3.14 | forkserver |
 # | macOS and Windows | spawn |
+#
+# A **forkserver** is a new Python, with no dataset in it, that workers are forked from.
 
 # %% [markdown]
 # ## Where does the time go?
@@ -115,8 +117,8 @@ ax = labkit.plot.timeline(ddp)
 # ## Do more cores help?
 #
 # `lab.from_gpu_machine` runs nothing here. It shows runs that were recorded on a large machine with a
-# GPU, under a label. These used only its CPU: 2 ranks with up to 8 workers each. The third start
-# method, forkserver, forks workers from a new Python that has no dataset in it.
+# GPU. The line above the result names that machine. These runs used only its CPU: 2 ranks with up to 8
+# workers each. Their dataset and torch differ from yours, so compare the shape and not the seconds.
 
 # %%
 many = lab.from_gpu_machine(
@@ -136,7 +138,8 @@ lab.say(
 
 # %% [markdown]
 # More cores do not remove the wait, because a rank still starts its workers one by one. Forkserver
-# alone is no fix either: each of its workers also imports torch and unpickles the dataset.
+# alone is no fix either: each of its workers also imports torch and unpickles the dataset. Each point
+# is a single run, so do not rank spawn and forkserver by the last one.
 
 # %% [markdown]
 # ## Does each worker get a copy?
@@ -168,9 +171,9 @@ layouts.medians("pickle_bytes", "iter_s", "first_batch_s").round(2)
 # | A small pickle | keep the data in a tensor | pickling, and starting one by one |
 # | Preloading | `mp.set_forkserver_preload(["torch"])`, with forkserver | importing torch per worker |
 #
-# A **forkserver** is a new Python that workers are forked from. To **preload** torch is
-# to import it there, once. From Python 3.13.8, a forkserver preloads a script started as
-# `python train.py` by itself. labkit's job is not started that way, so it preloads only when asked.
+# To **preload** torch is to import it in the forkserver, once. From Python 3.13.8, a forkserver
+# preloads a script started as `python train.py` by itself. labkit's job is not started that way, so
+# it preloads only when asked.
 #
 # We run two epochs, because some fixes help only from the second.
 

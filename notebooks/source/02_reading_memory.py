@@ -29,8 +29,8 @@ job = lab.run(experiment, step="forked")
 job.processes[["role", "worker", "rss_mib"]].round()
 
 # %% [markdown]
-# That is the asker's view. RSS is what `top` shows, and each worker looks about as large as the
-# rank.
+# That is the asker's view. **RSS** is the memory that a process has in RAM, as `top` shows it. Each
+# worker looks about as large as the rank. **PSS** is another count, which we will come to in a moment.
 #
 # The next picture sorts the memory into two kinds. **Libraries** are files of compiled code, such as
 # torch's. The **heap** is where a process keeps its objects.
@@ -64,6 +64,8 @@ guess.compare(100 * job.value("total_pss_mib") / job.value("total_rss_mib"), "% 
 # | USS (unique set size) | none of it | 0 pages |
 #
 # **So a worker only seems to take it all again: RSS counts shared pages once per process.**
+#
+# The picture and the next table are separate readings, so their sums can differ by a few MiB.
 
 # %%
 job.processes[["role", "worker", "rss_mib", "pss_mib", "uss_mib"]].round()
@@ -110,12 +112,13 @@ in_rank.nlargest(5, "rss_mib")[["kind", "name", "rss_mib"]].round()
 # **CUDA** is NVIDIA's software for computing on its GPUs. It takes host memory in two steps.
 #
 # The first is its libraries. A CUDA build of torch loads them on `import torch`, even with no GPU.
-# They also take more heap as they load. Here is the same job, recorded on such a build. The bars add
-# up five processes, and none of them used a GPU.
+# Loading them also adds to the heap. `labkit.recorded` runs nothing: it gives the same job as it was
+# recorded on another machine, with a CUDA build. None of its five processes used a GPU.
 
 # %%
 cuda_build = labkit.recorded("cuda-build")
 ax = labkit.plot.job_memory(cuda_build)
+title = ax.set_title("A CUDA build, with no GPU used", loc="left", size=15, weight="bold")
 
 
 # %%
@@ -179,19 +182,22 @@ lab.say(
 )
 
 # %% [markdown]
-# **The component is CUDA, with eager loading.** That fits the asker's report: their CPU run had
-# already paid for the libraries, and the gigabytes came with using the GPU.
+# **The likely component is CUDA with eager loading,** which old versions always used. It fits the
+# asker's report: their CPU run had already paid for the libraries, and the gigabytes came with the GPU.
 #
 # Why did each worker take as much again? The workers are forked after CUDA has started, so they share
 # its pages with the rank. RSS counts those pages in every one of them. Most of what CUDA adds is
-# heap, so look for it under that name.
+# heap, so look for it under that name. The bar for training comes after the fork, so that memory is
+# in the rank alone.
 
 # %%
 ax = labkit.plot.job_memory(eager)
+ax.set_title("Eager loading: the whole job", loc="left", size=15, weight="bold")
 lab.say(
     f"On the recorded GPU with eager loading, each worker shows {eager.value('worker_rss_mib'):,.0f} "
     f"MiB of RSS, but owns {eager.value('worker_uss_mib'):,.0f} MiB (USS). With lazy loading, the "
-    f"whole job takes {lazy.value('total_pss_mib'):,.0f} MiB (PSS)."
+    f"whole job takes {lazy.value('total_pss_mib') / eager.value('total_pss_mib'):.0%} of the PSS "
+    "in this picture."
 )
 
 # %% [markdown]
@@ -269,7 +275,8 @@ lab.explorer(
 # - Never add up RSS. Add up PSS for a job, and read USS for one more process.
 # - On Linux, `psutil.Process(pid).memory_full_info()` gives all three.
 # - A small job's memory is mostly torch and CUDA, not its model. Keep lazy loading on.
-# - To use less, keep one copy of the data (lesson 3) and use fewer workers (lesson 7).
+# - To use less, keep one copy of the data (lesson 3). Fewer workers (lesson 7) save much under
+#   spawn, and little under fork.
 #
 # ## When this does not hold
 #

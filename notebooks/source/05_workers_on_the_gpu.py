@@ -21,8 +21,9 @@ lab = labkit.lesson("workers-on-the-gpu")
 # process ends. `nvidia-smi`, NVIDIA's status command, lists every process that has one.
 #
 # `device="auto"` uses your GPU if you have one. If not, it uses labkit's **stand-in**. The same real
-# processes run, but the call that would make a context is recorded instead. So the counts and source
-# lines are measured, and GPU memory is missing. Every picture says when it shows the stand-in.
+# processes run now, on your machine, but labkit only notes each call that would make a context. So the
+# counts and source lines are measured, and GPU memory is missing. Every picture says when it shows
+# the stand-in.
 #
 # For the sizes, `lab.from_gpu_machine` shows runs that were recorded on a real GPU. It runs nothing
 # here, and its results carry a label with the machine.
@@ -95,8 +96,9 @@ real = lab.from_gpu_machine(
 ax = labkit.plot.gpu_per_workers(real)
 
 # %% [markdown]
-# These are the asker's 6 processes, with their sizes. The hatched part of a bar is the memory that
-# torch keeps for tensors. The rest is the context.
+# The next picture shows the recorded run with 2 workers per rank: 6 processes, as the asker saw. The
+# hatched part of a bar is the memory that torch keeps for tensors. The rest is the context. It grows as
+# a process loads more GPU code, so a rank's is larger.
 
 # %%
 real_six = real.where(num_workers=2, start_method="spawn")
@@ -165,15 +167,13 @@ real_forked.summary[["cuda_trigger", "device_used", "status"]]
 #
 # ## Which calls make a context?
 #
-# Not every call into `torch.cuda` does. Each of these was tried in a spawned worker, on an NVIDIA H200
-# with torch 2.11:
+# Not every call into `torch.cuda` does. This is recorded, not measured now: each call was tried in a
+# spawned worker, on an NVIDIA H200 with torch 2.11.
 #
-# | | Calls |
-# | --- | --- |
-# | No context | `is_available`, `get_device_name`, `get_device_capability`, `is_bf16_supported`, |
-# | | `current_device`, `manual_seed_all`, `empty_cache` |
-# | A context | making or loading a CUDA tensor, `set_device`, `mem_get_info`, `synchronize`, |
-# | | `Stream()`, pinning a tensor, making an array with CuPy (a NumPy for GPUs) |
+# - **No context:** `is_available`, `get_device_name`, `get_device_capability`, `is_bf16_supported`,
+#   `current_device`, `manual_seed_all` and `empty_cache`.
+# - **A context:** making or loading a CUDA tensor, `set_device`, `mem_get_info`, `synchronize`,
+#   `Stream()`, pinning a tensor, and making an array with CuPy (a NumPy for GPUs).
 #
 # To **pin** a tensor is to lock it in RAM, so that it can be copied to the GPU faster. The tensor stays
 # on the CPU, yet `tensor.pin_memory()` in a worker makes a context. Give the loader `pin_memory=True`

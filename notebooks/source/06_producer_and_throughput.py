@@ -53,6 +53,8 @@ lab.say(
 )
 
 # %% [markdown]
+# The asker's was larger. The size of a context depends on the GPU and on the version of CUDA.
+#
 # ## Are two ranks slower?
 #
 # A **step** is one batch on every rank, followed by one update of the model. We make the model wide,

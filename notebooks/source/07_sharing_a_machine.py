@@ -112,12 +112,13 @@ on_gpu = real.where(augment="device", num_workers=0).value("samples_per_s")
 in_workers = real.where(augment="worker", num_workers=4).value("samples_per_s")
 lab.say(
     f"On the recorded GPU, augmenting there with no workers gave {on_gpu / in_workers:.1f} times the "
-    "samples per second of augmenting in 4 workers."
+    "samples per second of augmenting in 4 workers. Adding 4 workers to the GPU's way gained "
+    f"{real.where(augment='device', num_workers=4).value('samples_per_s') / on_gpu - 1:.0%} more."
 )
 
 # %% [markdown]
-# So **precompute what you can, augment whole batches on the training device, and then use fewer
-# workers.**
+# Spare cores do help, but moving the work helps more. So **precompute what you can, and augment whole
+# batches on the training device. You then need fewer workers.**
 #
 # ## Will it fit?
 #

@@ -1,15 +1,19 @@
-import json
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import known_cases
 import pytest
 from helpers import CASES, LABKIT, call, full, isolated, only, problems, torchrun, wait_for, write
 
 import labkit
 
-EXPECTED = json.loads((CASES / "cases.json").read_text())
+EXPECTED = [
+    {"script": f"{name}.py", "launcher": "python", **case}
+    for name, case in known_cases.EXPECTED.items()
+    if not {"shm", "severity"} & case.keys()
+]
 # The healthy twins of these are covered, more quickly, by the scripts with many loaders.
 COVERED = (
     "copy_per_rank",

@@ -11,3 +11,5 @@ if __name__ == "__main__":
     next(iter(training))
     steps = sum(1 for _ in range(2) for loader in (training, validation, balanced) for _ in loader)
     print(f"symptom: none, {steps} steps")
+
+# case: {"finding": null}

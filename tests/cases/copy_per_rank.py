@@ -37,3 +37,5 @@ if __name__ == "__main__":
             print(f"symptom: rank 1 holds {private >> 20} MiB of anonymous memory")
         dist.barrier()
     dist.destroy_process_group()
+
+# case: {"launcher": "torchrun", "finding": "dataset-copied-per-rank", "names": "features"}

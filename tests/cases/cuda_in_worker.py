@@ -23,3 +23,5 @@ if __name__ == "__main__":
         frames, 4, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
     )
     print(f"symptom: {len(list(loader))} batches made on {frames.device}")
+
+# case: {"finding": "cuda-in-worker", "names": "cuda_in_worker.py:17"}

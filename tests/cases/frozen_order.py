@@ -24,3 +24,5 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         print(f"symptom: {len(orders)} distinct training orders in 3 epochs")
     dist.destroy_process_group()
+
+# case: {"launcher": "torchrun", "finding": "same-order-every-epoch", "names": "set_epoch"}

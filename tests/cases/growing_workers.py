@@ -38,3 +38,5 @@ if __name__ == "__main__":
         if step == len(loader) - 1:
             private = max(p.memory_full_info().uss for p in psutil.Process().children())
     print(f"symptom: a worker ended with {private >> 20} MiB of private memory")
+
+# case: {"finding": "dataset-copied-per-worker", "names": "annotations"}

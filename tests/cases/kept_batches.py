@@ -12,3 +12,5 @@ if __name__ == "__main__":
     for (batch,) in DataLoader(TensorDataset(torch.arange(2_000)), 2, num_workers=1, timeout=20):
         labels.append(batch.clone() if "--fixed" in sys.argv else batch)
     print(f"symptom: none, {len(labels)} batches kept")
+
+# case: {"finding": "too-many-open-files", "names": "256"}

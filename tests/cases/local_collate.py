@@ -24,3 +24,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+
+# case: {"finding": "unpicklable", "names": "pad_batch"}

@@ -29,3 +29,5 @@ if __name__ == "__main__":
         f"symptom: worker RSS {first.rss >> 20} to {last.rss >> 20} MiB, "
         f"USS {first.uss >> 20} to {last.uss >> 20} MiB"
     )
+
+# case: {"finding": null}

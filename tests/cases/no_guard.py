@@ -9,3 +9,5 @@ if "--fixed" not in sys.argv or __name__ == "__main__":
         range(100), 10, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
     )
     print(f"symptom: none, {len(list(loader))} batches read")
+
+# case: {"finding": "missing-main-guard", "names": "no_guard.py"}

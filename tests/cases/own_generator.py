@@ -27,3 +27,5 @@ if __name__ == "__main__":
     loader = DataLoader(Noisy(), 20, num_workers=2, worker_init_fn=init)
     draws = [d for _ in range(2) for _, batch in loader for d in batch.tolist()]
     print(f"symptom: {len(set(draws))} distinct values in {len(draws)} draws")
+
+# case: {"finding": "repeated-randomness", "names": "noise"}

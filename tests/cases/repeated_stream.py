@@ -20,3 +20,5 @@ if __name__ == "__main__":
     loader = DataLoader(Events("--fixed" in sys.argv), 20, num_workers=3)
     seen = [number for batch in loader for number in batch["number"].tolist()]
     print(f"symptom: {len(seen)} events read, {len(set(seen))} distinct")
+
+# case: {"finding": "duplicate-samples", "names": "get_worker_info"}

@@ -43,3 +43,5 @@ def train(rank, store, fixed):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(train, args=(f"{folder}/store", "--fixed" in sys.argv), nprocs=2)
+
+# case: {"finding": "slow-worker-start", "names": "spawn", "may_add": ["dataset-copied-per-worker"]}

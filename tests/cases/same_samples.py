@@ -25,3 +25,5 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         print(f"symptom: last loss by rank {losses}")
     dist.destroy_process_group()
+
+# case: {"launcher": "torchrun", "finding": "duplicate-samples", "names": "DistributedSampler"}

@@ -38,3 +38,5 @@ if __name__ == "__main__":
         )
         wrong = sum(int((asked != got).sum()) for asked, got in loader)
     print(f"symptom: {wrong} of 1000 records read wrongly")
+
+# case: {"finding": "shared-file-offset", "names": "file"}

@@ -28,3 +28,5 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         print(f"symptom: {len({*seen[0], *seen[1]})} of {len(numbers)} samples read")
     dist.destroy_process_group()
+
+# case: {"launcher": "torchrun", "finding": "missing-samples", "names": "800"}

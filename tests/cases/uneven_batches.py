@@ -23,3 +23,5 @@ if __name__ == "__main__":
         model(batch).sum().backward()
     time.sleep(0 if fixed else 8)
     dist.destroy_process_group()
+
+# case: {"launcher": "torchrun", "finding": "uneven-batches", "names": "21"}

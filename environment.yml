@@ -15,6 +15,8 @@ dependencies:
   - tqdm>=4.66
   - typer>=0.15
   - rich>=13
+  - jinja2>=3.1
+  - msgspec>=0.19
   - jupyterlab>=4
   - ipywidgets>=8
   - ipykernel>=7.4

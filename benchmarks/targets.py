@@ -4,13 +4,13 @@ import compileall
 import os
 import time
 
-from labkit import machine
-from labkit.monitor import gpu
-from labkit.tables.summary import describe_machine
+from labkit import host
+from labkit.analysis.tables.summary import describe_machine
+from labkit.host import gpu, machine
 
 # An installed package has its bytecode, as torch does. A checkout may not.
 compileall.compile_dir(os.path.dirname(machine.__file__), quiet=1)
-os.environ.update(machine.job_variables())  # The plain scripts stay on loopback too.
+os.environ.update(host.system.job_variables)  # The plain scripts stay on loopback too.
 print(describe_machine(machine.describe(), gpu.read()), end="\n\n", flush=True)
 
 

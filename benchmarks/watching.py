@@ -14,7 +14,7 @@ from statistics import median
 from targets import row
 
 import labkit
-from labkit.monitor.recorder import MOST_BYTES
+from labkit.launch.recorder import MOST_BYTES
 from labkit.probe.log import LIMIT_BYTES
 
 SCRIPT = [sys.executable, str(Path(__file__).with_name("steady_steps.py"))]

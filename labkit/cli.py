@@ -12,8 +12,15 @@ from typing import Annotated, Any
 import typer
 
 import labkit
-from labkit import machine
+from labkit import host
+from labkit.errors import (
+    LabkitError,
+    RunWarning,
+    StoppedEarly,
+)
 from labkit.experiment import SETTINGS, Experiment
+from labkit.host import machine
+from labkit.host.tree import passed_signals
 
 app = typer.Typer(
     help="Measure what PyTorch's DDP ranks and DataLoader workers really cost.",
@@ -50,7 +57,7 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _show(results: Any) -> None:
+def _show(results: "labkit.Results") -> None:
     print(results)
     raise typer.Exit(0 if (results.summary["status"] == "ok").all() else 1)
 
@@ -93,11 +100,12 @@ def sweep(
     With no settings, this is the standard sweep: 2 ranks; 0, 1, 2 and 4 workers; each start method.
     --out also gets summary.csv and two plots. A sweep that was stopped continues there.
     """
-    from labkit import plot, runner
+    from labkit import plot
+    from labkit.api.sweep import STANDARD_WORKERS
 
     standard = {
-        "num_workers": runner.STANDARD_WORKERS,
-        "start_method": machine.start_methods(),
+        "num_workers": STANDARD_WORKERS,
+        "start_method": host.system.start_methods(),
         "launcher": machine.quick_launcher(),
     }
     results = labkit.sweep(repeats=repeats, out=out, **{**standard, **_given(settings)})
@@ -120,14 +128,14 @@ def watch(
     from labkit.launch.supervise import Control
 
     control = Control()
-    shared_terminal = machine.in_foreground()
+    shared_terminal = host.system.in_foreground()
 
     def pass_on(number: int, _: Any) -> None:
         # A terminal has already sent its keyboard signals to the script.
         if not (shared_terminal and signal.Signals(number).name in ("SIGINT", "SIGQUIT")):
             control.signals.append(number)
 
-    earlier = {number: signal.signal(number, pass_on) for number in machine.passed_signals()}
+    earlier = {number: signal.signal(number, pass_on) for number in passed_signals()}
     results = labkit.watch(command, out=out, seconds=seconds, control=control)
     for number, handler in earlier.items():
         signal.signal(number, handler)
@@ -164,11 +172,10 @@ def handout(file: Annotated[Path, typer.Argument()] = Path("handout.html")) -> N
 
 
 def main() -> None:
-    warnings.filterwarnings(
-        "ignore", ".*(A run ended with status|too wide to trust)"
-    )  # Printed anyway.
+    warnings.simplefilter("ignore", RunWarning)  # The results that are printed say the same.
+    warnings.simplefilter("default", StoppedEarly)
     try:
         app(prog_name="labkit")
-    except (ValueError, TypeError, OSError, SyntaxError, ImportError) as error:
+    except (LabkitError, OSError) as error:
         print(f"labkit: {error}", file=sys.stderr)
         sys.exit(2)

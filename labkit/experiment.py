@@ -11,15 +11,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from labkit.words import nearest
+from labkit.errors import InvalidType, InvalidValue
+from labkit.text import nearest
 
 DATASETS = ("arrays", "dicts", "strings", "flat", "tensor", "shared", "stream")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def _setting(default: Any, doc: str, *, choices: tuple[Any, ...] = (), least: int = 1) -> Any:
-    """A field with the line of help and the choices that the widget and the command line show."""
-    return field(default=default, metadata={"doc": doc, "choices": choices, "least": least})
+def _setting(
+    default: Any, doc: str, *, choices: tuple[Any, ...] = (), least: int = 1, earlier: Any = ...
+) -> Any:
+    """A field with the line of help and the choices that the widget and the command line show.
+
+    `earlier` is the value that held before the setting existed, if that is not the default.
+    """
+    earlier = default if earlier is ... else earlier
+    about = {"doc": doc, "choices": choices, "least": least, "earlier": earlier}
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,20 +105,23 @@ class Experiment:
         for name in SETTINGS:
             object.__setattr__(self, name, parse(name, getattr(self, name)))
         if self.device == "cpu" and (self.cuda_trigger or self.stray_context):
-            raise ValueError(
+            raise InvalidValue(
                 'cuda_trigger and stray_context need a device to touch, but device="cpu". '
                 'Use device="auto".'
             )
         if self.feed == "producer" and self.launcher == "torchrun":
-            raise ValueError(
+            raise InvalidValue(
                 'feed="producer" hands queues to the ranks as it starts them, which torchrun '
                 'cannot do. Use launcher="spawn" or "warm".'
             )
         if self.feed == "producer" and self.split != "sampler":
-            raise ValueError(
+            raise InvalidValue(
                 f'feed="producer" deals the batches out itself, so split="{self.split}" cannot '
                 'apply. Leave split out, or use feed="loader".'
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(completed(state))
 
     @property
     def world_size(self) -> int:
@@ -129,9 +140,14 @@ class Experiment:
 SETTINGS = {setting.name: setting for setting in dataclasses.fields(Experiment)}
 
 
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Saved settings, with the value that held then for each one that they lack."""
+    return {name: setting.metadata["earlier"] for name, setting in SETTINGS.items()} | settings
+
+
 def check_name(name: str) -> None:
     if name not in SETTINGS:
-        raise TypeError(f"There is no setting {name!r}. {nearest(name, SETTINGS)}")
+        raise InvalidType(f"There is no setting {name!r}. {nearest(name, SETTINGS)}")
 
 
 def parse(name: str, value: Any) -> Any:
@@ -145,17 +161,17 @@ def parse(name: str, value: Any) -> Any:
     if setting.type is bool:
         word = {"1": "true", "0": "false"}.get(str(value), str(value).strip().lower())
         if word not in _TRUTH:
-            raise ValueError(f"{name}={value!r} is not valid. Use True or False.")
+            raise InvalidValue(f"{name}={value!r} is not valid. Use True or False.")
         return _TRUTH[word]
     number = _number(value)
     if setting.type is float:
         if not number > 0:
-            raise ValueError(f"{name}={value!r} is not valid. Use a number above 0.")
+            raise InvalidValue(f"{name}={value!r} is not valid. Use a number above 0.")
         return number
     least = setting.metadata["least"]
     if not (number >= least and number.is_integer()):
         hint = " To try several, use labkit.sweep." if isinstance(value, list | range) else ""
-        raise ValueError(f"{name}={value!r} is not valid. Use a whole number from {least}.{hint}")
+        raise InvalidValue(f"{name}={value!r} is not valid. Use a whole number from {least}.{hint}")
     return int(number)
 
 
@@ -169,7 +185,7 @@ def parse_several(name: str, values: Any) -> list[Any]:
         values = [values]
     parsed = list(dict.fromkeys(parse(name, value) for value in values))
     if not parsed:
-        raise ValueError(f"{name} has no values to try. Give at least one.")
+        raise InvalidValue(f"{name} has no values to try. Give at least one.")
     return parsed
 
 
@@ -193,4 +209,4 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
         if word == spelling or (choice is None and word == "default"):
             return choice
     own = ' For your own, write "path/file.py:ClassName".' if name == "dataset" else ""
-    raise ValueError(f"{name}={value!r} is not valid. {nearest(text, choices)}{own}")
+    raise InvalidValue(f"{name}={value!r} is not valid. {nearest(text, choices)}{own}")

@@ -1,4 +1,4 @@
-"""A read-only list with one physical copy per machine. It needs nothing else of labkit.
+"""A read-only list with one physical copy per machine.
 
 Each record is pickled into one file, and every process maps that file. Reading a record unpickles a
 fresh object, so no reference count in a shared page is ever written.
@@ -22,16 +22,14 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import IO, Any, Self
 
+from labkit.errors import AlreadyExists, InvalidType, NotFound, OutOfRange, SharedListError
+
 FORMAT = 1
 _MAGIC = b"LABKITSL"
 # Magic, format version, checksum of all after the header, record count, where the offsets start.
 _HEADER = struct.Struct("<8sIIQQ")
 
 StrPath = str | os.PathLike[str]
-
-
-class SharedListError(OSError):
-    """A SharedList's file is missing, damaged or could not be built."""
 
 
 class SharedList(Sequence[Any]):
@@ -112,7 +110,7 @@ class SharedList(Sequence[Any]):
         path = Path(path).expanduser()
         with suppress(FileNotFoundError), open(path, "rb") as old:
             if old.read(len(_MAGIC)) not in (_MAGIC, b""):
-                raise FileExistsError(f"{path} exists and is not a SharedList. Use another path.")
+                raise AlreadyExists(f"{path} exists and is not a SharedList. Use another path.")
         self._check_size()
         with _replacing(path, path.with_name(f"{path.name}.{os.getpid()}.partial")) as file:
             file.write(self._memory)
@@ -127,7 +125,7 @@ class SharedList(Sequence[Any]):
             index = operator.index(index)
         if not 0 <= index < self._count:
             if not -self._count <= index < 0:
-                raise IndexError(f"Index {index} is outside a SharedList of {self._count} records.")
+                raise OutOfRange(f"Index {index} is outside a SharedList of {self._count} records.")
             index += self._count
         offsets = self._offsets
         return pickle.loads(self._memory[offsets[index] : offsets[index + 1]])
@@ -149,9 +147,9 @@ class SharedList(Sequence[Any]):
         self = cls.__new__(cls)
         try:
             self._map(path)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
             if identity is None:
-                raise
+                raise NotFound(error.errno, error.strerror, error.filename) from None
             raise SharedListError(
                 f"{path} is gone. A temporary SharedList lasts as long as the object that built "
                 "it, on that machine: keep that object, or save() the list."
@@ -194,7 +192,7 @@ def _write(records: Iterable[Any], file: IO[bytes]) -> None:
         try:
             data = pickle.dumps(record, protocol=5)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise TypeError(
+            raise InvalidType(
                 f"Record {len(offsets) - 1} cannot be pickled: {error}. Store plain data."
             ) from error
         position += file.write(data)

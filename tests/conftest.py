@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import labkit
-from labkit.monitor import gpu
+from labkit.host import gpu
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,26 +1,41 @@
 import ast
+import graphlib
+import importlib
+import os
+import re
 import sys
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, call, full, python, write
+
+import labkit
 
 pytestmark = pytest.mark.quick
 
 # Each part may import the parts on earlier lines, and itself.
 LAYERS = [
-    "words",
-    "experiment machine store shared_list probe",
-    "job monitor tables diagnose",
-    "launch summary_csv",
-    "results",
-    "runner watcher display",
-    "forecasting plot checkup magic",
-    "reporting widgets",
+    "errors text",
+    "shared_list experiment",
+    "probe",
+    "host",
+    "job",
+    "records",
+    "launch",
+    "analysis",
+    "plot",
+    "views",
+    "api",
+    "widgets",
     "course",
     "cli",
-    "__main__",
+    "__init__ __main__ _old",
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
+PACKAGE = ROOT / "labkit"
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 
 def imports(statements):
@@ -31,12 +46,46 @@ def imports(statements):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def own_imports(module):
+    """The modules of labkit that one imports, inside functions too."""
+    names = imports(ast.walk(ast.parse(MODULES[module].read_text())))
+    found = {name if name in MODULES else name.rpartition(".")[0] for name in names}
+    allowed = {
+        "labkit.analysis.results": {"labkit.views.overview", "labkit.views.report"},  # When shown.
+        "labkit.job.loading": {"labkit.job.scaling"},  # This late import is lesson 5's fault.
+    }
+    return (found & MODULES.keys()) - {"labkit"} - allowed.get(module, set())
+
+
 def test_imports_point_one_way():
-    for file in (ROOT / "labkit").rglob("*.py"):
-        part = file.relative_to(ROOT / "labkit").parts[0].removesuffix(".py")
-        for name in imports(ast.parse(file.read_text()).body):
-            if name.startswith("labkit.") and (other := name.split(".")[1]) != part:
-                assert LEVELS[other] < LEVELS[part], f"{file} imports {name}"
+    for module in MODULES.keys() - {"labkit"}:
+        part = module.split(".")[1]
+        for other in own_imports(module):
+            its_part = other.split(".")[1]
+            assert its_part == part or LEVELS[its_part] < LEVELS[part], f"{module} imports {other}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter({module: own_imports(module) for module in MODULES}).prepare()
+
+
+def test_few_modules_stand_directly_in_the_package():
+    assert len([f for f in PACKAGE.glob("*.py") if len(f.read_text().splitlines()) > 5]) <= 7
+
+
+def test_one_file_of_the_probe_knows_labkits_own_job():
+    words = re.compile(r'labkit\.job|"job"|sample_ids"|StandInTensor|unpickle_stand_in')
+    knowing = [f.name for f in PACKAGE.glob("probe/*.py") if words.search(f.read_text())]
+    assert knowing == ["own_job.py"]
+
+
+def test_editors_and_the_lazy_import_agree_on_each_public_name():
+    tree = ast.parse(MODULES["labkit"].read_text())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    typed = {name.rpartition(".")[2]: name.rpartition(".")[0] for name in imports(block.body)}
+    assert typed.keys() == set(labkit.__all__)
+    for name, home in typed.items():
+        assert getattr(labkit, name) is getattr(importlib.import_module(home), name)
 
 
 def test_the_probe_needs_only_the_standard_library_of_an_older_python():
@@ -88,3 +137,30 @@ def test_the_gpu_tests_and_the_gpu_recorder_need_no_jupyter():
         cwd=ROOT,
     )
     assert "test_the_hooks_on_a_real_gpu" in printed
+
+
+@full
+def test_mypy_knows_the_public_names_and_catches_a_misspelt_field():
+    source = """
+        import labkit
+        from labkit.probe import events
+        from labkit.records.run import Run
+
+        events.Stage("model", rss_kb=1, anonymous_kib=None)
+        print(events.Shutdown(0, 0, 1.0).secnds)
+        def began(run: Run) -> float: return run.meta["begun"]
+        labkit.sweep(repeats="two").sumary
+        """
+    done = call(
+        [
+            sys.executable,
+            "-m",
+            "mypy",
+            "--config-file",
+            ROOT / "pyproject.toml",
+            write("use.py", source),
+        ],
+        env={**os.environ, "MYPYPATH": str(ROOT)},
+    )
+    for word in ("rss_kb", "secnds", "begun", "repeats", "sumary"):
+        assert f'"{word}"' in done.stdout

@@ -9,6 +9,7 @@ from lesson_source import make
 
 from labkit.course.checks import check
 
+pytestmark = full
 LOAD = "np.load('features.npy')"
 
 
@@ -16,7 +17,7 @@ LOAD = "np.load('features.npy')"
     ("features", "passes"),
     [
         (f"torch.from_numpy({LOAD}).share_memory_()", False),
-        pytest.param(f"labkit.SharedList({LOAD})", False, marks=full),
+        (f"labkit.SharedList({LOAD})", False),
         (f"labkit.SharedList.cached('cache', lambda: {LOAD})", True),
     ],
 )
@@ -28,7 +29,6 @@ def test_something_shareable_that_each_rank_makes_is_still_a_copy_per_rank(featu
     assert passes or "a copy of its own" in verdict.message
 
 
-@full
 @pytest.mark.parametrize(
     ("layout", "passes"), [("[np.array(row) for row in {}]", False), ("np.array(list({}))", True)]
 )
@@ -62,7 +62,7 @@ def solved(stem, number, old, new):
     return cells[number - 1].source.replace(old, new).partition("\n")[2]
 
 
-@pytest.mark.parametrize("move", [".cpu()", pytest.param(".to('cpu')", marks=full)])
+@pytest.mark.parametrize("move", [".cpu()", ".to('cpu')"])
 def test_moving_the_tensor_back_to_the_cpu_passes(move):
     kept = f"self.window, self.weights = trainer.window, trainer.class_weights{move}"
     source = solved("05_workers_on_the_gpu", 2, "self.window = trainer.window", kept)
@@ -70,7 +70,6 @@ def test_moving_the_tensor_back_to_the_cpu_passes(move):
     assert verdict.passed, verdict
 
 
-@full
 def test_seeding_from_the_workers_number_repeats_across_ranks():
     stem = "08_your_own_script"
     train = next(c.source for c in make(stem, "learner").cells if "def train(" in c.source)

@@ -10,8 +10,8 @@ from lesson_source import NOTEBOOKS, STEMS, make
 from nbclient import NotebookClient
 
 import labkit
-from labkit import machine, magic
-from labkit.course import recordings, workspace
+from labkit import host
+from labkit.course import magic, recordings, workspace
 from labkit.course.checks import EXERCISES
 
 
@@ -31,9 +31,8 @@ def tagged(notebook, tag):
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
 
 
-@pytest.mark.parametrize(
-    "stem", [stem if stem < "02" else pytest.param(stem, marks=full) for stem in STEMS]
-)
+@full
+@pytest.mark.parametrize("stem", STEMS)
 def test_a_learners_notebook_runs_unsolved_on_real_experiments(stem):
     notebook = execute(nbformat.read(NOTEBOOKS / f"{stem}.ipynb", 4))
     assert all(shown(cell).startswith("Not yet.") for cell in tagged(notebook, "check-exercise"))
@@ -41,8 +40,9 @@ def test_a_learners_notebook_runs_unsolved_on_real_experiments(stem):
         assert ("Recorded, not measured" in shown(cell)) == ("from_gpu_machine(" in cell.source)
 
 
+@full
 @pytest.mark.parametrize("stem", STEMS)
-def test_only_the_solution_passes_its_check_and_the_lesson_runs_on_its_recording(stem):
+def test_only_the_solution_passes_its_check(stem):
     notebook = execute(make(stem, "trial"), LABKIT_RECORDED="1")
     solved = [shown(cell) for cell in tagged(notebook, "check-solution")]
     assert len(solved) >= (1 if stem < "01" else 2)
@@ -50,6 +50,15 @@ def test_only_the_solution_passes_its_check_and_the_lesson_runs_on_its_recording
     for cell in tagged(notebook, "check-exercise") + tagged(notebook, "check-wrong"):
         assert re.match(r"Not yet\. \S.{8,}", shown(cell)), shown(cell)
         assert "The run failed" not in shown(cell)
+
+
+@pytest.mark.parametrize("stem", STEMS)
+def test_a_lesson_runs_on_its_recordings(stem):
+    notebook = make(stem, "solution")
+    checks = tagged(notebook, "check-solution")[stem < "01" :]  # They run real experiments.
+    notebook.cells = [cell for cell in notebook.cells if cell not in checks]
+    execute(notebook, LABKIT_RECORDED="1")
+    assert all(shown(cell).startswith("Passed.") for cell in tagged(notebook, "check-solution"))
     for cell in notebook.cells:
         calls = re.findall(r"lab\.(?:run|sweep|watch|forecast|from_gpu_machine)", cell.source)
         if cell.cell_type == "code" and calls:
@@ -111,7 +120,7 @@ def test_the_scale_setting_changes_large_experiments_only(monkeypatch, small):
 @pytest.mark.quick
 def test_a_lesson_counts_the_cores_of_the_machine_whose_results_it_shows(monkeypatch):
     lab = labkit.lesson("sharing-a-machine")
-    monkeypatch.setattr(machine, "cores", lambda: 96)
+    monkeypatch.setattr(host.system, "cores", lambda: 96)
     assert lab.cores == 96
     monkeypatch.setenv("LABKIT_RECORDED", "1")
     assert f", {lab.cores} cores," in labkit.recorded(lab.name).summary["machine"][0]

@@ -6,8 +6,8 @@ import pytest
 from helpers import ROOT, full, only, problems
 
 import labkit
-from labkit.monitor import gpu
-from labkit.runner import RunWarning
+from labkit.errors import RunWarning
+from labkit.host import gpu
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,9 +17,9 @@ from helpers import LABKIT, dataset, full, only, python, running, wait_for
 from jupyter_client.manager import start_new_kernel
 
 import labkit
-from labkit import machine
+from labkit import host
+from labkit.errors import RunWarning
 from labkit.launch import warm
-from labkit.runner import RunWarning
 
 LAUNCHERS, METHODS = ("warm", "python", "spawn", "torchrun"), ("fork", "spawn", "forkserver")
 FAULTS = ("interrupt", "kill kernel", "kill rank", "kill worker", "hang rank", "kill warm server")
@@ -266,7 +266,7 @@ def test_many_experiments_leak_nothing(small, count):
 
 def test_results_taken_on_a_busy_machine_say_so(small):
     spin = [sys.executable, "-c", "while True: pass"]
-    loads = [subprocess.Popen(spin) for _ in range(machine.cores())]
+    loads = [subprocess.Popen(spin) for _ in range(host.system.cores())]
     try:
         results = labkit.run(small, ranks=1, num_workers=0, epochs=60)
     finally:

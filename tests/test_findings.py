@@ -1,28 +1,50 @@
+import re
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import known_cases
 import pytest
-from helpers import CASES, LABKIT, call, full, isolated, only, problems, torchrun, wait_for, write
+from helpers import (
+    CASES,
+    LABKIT,
+    ROOT,
+    call,
+    full,
+    isolated,
+    only,
+    problems,
+    torchrun,
+    wait_for,
+    write,
+)
+from known_cases import EXPECTED, SAVED, live, saved_file
 
 import labkit
+from labkit.analysis.findings import CHECKS
+from labkit.course import LESSONS
 
-EXPECTED = [
-    {"script": f"{name}.py", "launcher": "python", **case}
-    for name, case in known_cases.EXPECTED.items()
-    if not {"shm", "severity"} & case.keys()
-]
-# The healthy twins of these are covered, more quickly, by the scripts with many loaders.
-COVERED = (
-    "copy_per_rank",
-    "same_samples",
-    "split_twice",
-    "frozen_order",
-    "growing_workers",
-    "no_guard",
-)
+# Every case is judged on its saved run. These are also run live, and with --full all are.
+LIVE = ("same_samples", "growing_workers", "local_collate", "own_generator")
+
+
+def sources(*names, live=()):
+    """Each name with its saved run, and with a live one."""
+    return [
+        pytest.param(name, is_live, id=f"{name}-{'live' if is_live else 'saved'}", marks=marks)
+        for name in names
+        for is_live, marks in ((False, [pytest.mark.quick]), (True, [] if name in live else [full]))
+    ]
+
+
+def run_of(name, is_live, *arguments):
+    if not is_live:
+        return labkit.load(saved_file(name, *arguments))
+    if name in EXPECTED:
+        return live(name, *arguments)
+    launcher = "torchrun" if name == "many_across_ranks" else "python"
+    return watch(CASES / f"{name}.py", *arguments, launcher=launcher)
 
 
 def watch(script, *arguments, launcher="python", seconds=120):
@@ -34,29 +56,44 @@ def words(finding):
     return f"{finding.message} {finding.where} {finding.fix}"
 
 
-@pytest.mark.parametrize("case", [c for c in EXPECTED if c["finding"]], ids=lambda c: c["script"])
-def test_each_fault_is_named(case):
-    found = problems(watch(CASES / case["script"], launcher=case["launcher"]))
+@pytest.mark.parametrize(
+    ("name", "is_live"), sources(*(n for n, case in EXPECTED.items() if case["finding"]), live=LIVE)
+)
+def test_each_fault_is_named(name, is_live):
+    case, results = EXPECTED[name], run_of(name, is_live)
+    found = results.findings if case.get("severity") == "note" else problems(results)
     assert set(found["code"]) - set(case.get("may_add", [])) == {case["finding"]}
-    assert any(case["names"] in words(f) for f in found.itertuples() if f.code == case["finding"])
+    named = found[found["code"] == case["finding"]]
+    assert set(named["severity"]) == {case.get("severity", "problem")}
+    assert any(case["names"] in words(finding) for finding in named.itertuples())
 
 
 @pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(c, id=c["script"], marks=[full] if c["script"][:-3] in COVERED else [])
-        for c in EXPECTED
-    ],
+    ("name", "is_live"),
+    sources(*EXPECTED, "many_in_one_process", "many_across_ranks", live=["many_across_ranks"]),
 )
-def test_a_healthy_script_has_no_problem(case):
-    results = watch(CASES / case["script"], "--fixed", launcher=case["launcher"])
+def test_a_healthy_script_ends_well_and_has_no_problem(name, is_live):
+    results = run_of(name, is_live, "--fixed")
     only(results)
     assert problems(results).empty
     assert "Checked, and not found" in repr(results)
 
 
-def test_faults_are_found_in_nested_and_wrapped_objects():
-    results = watch(CASES / "many_in_one_process.py")
+@pytest.mark.quick
+def test_every_finding_has_a_saved_run_a_lesson_and_a_row_in_the_docs():
+    saved = labkit.load(SAVED.glob("*.zip")).findings
+    assert set(saved["code"]) == CHECKS.keys()
+    page = (ROOT / "docs/findings.md").read_text()
+    for code, check in CHECKS.items():
+        assert check.lesson in LESSONS.values()
+        assert re.search(rf"^\| `{code}` \|.*\| {int(check.lesson[:2])} \|$", page, re.M), code
+
+
+@pytest.mark.parametrize(
+    ("name", "is_live"), sources("many_in_one_process", live=["many_in_one_process"])
+)
+def test_faults_are_found_in_nested_and_wrapped_objects(name, is_live):
+    results = run_of(name, is_live)
     only(results)
     found = sorted(
         (f.code, "line" if ".py:" in f.where else f.where) for f in problems(results).itertuples()
@@ -70,12 +107,11 @@ def test_faults_are_found_in_nested_and_wrapped_objects():
         ("same-order-every-epoch", "line"),
         ("shared-file-offset", "dataset.pipeline['steps'][0].zip.fp"),
     ]
-    assert problems(watch(CASES / "many_in_one_process.py", "--fixed")).empty
 
 
-def test_faults_across_ranks_are_found_and_their_look_alikes_are_not():
-    script = CASES / "many_across_ranks.py"
-    results = watch(script, launcher="torchrun")
+@pytest.mark.parametrize(("name", "is_live"), sources("many_across_ranks"))
+def test_faults_across_ranks_are_found_and_their_look_alikes_are_not(name, is_live):
+    script, results = CASES / f"{name}.py", run_of(name, is_live)
     only(results)
     lines = enumerate(script.read_text().splitlines(), 1)
     expected = {
@@ -91,12 +127,6 @@ def test_faults_across_ranks_are_found_and_their_look_alikes_are_not():
         if ".py:" in f.where
     }
     assert placed == {pair for pair in expected if pair[0] != "dataset-copied-per-rank"}
-
-
-def test_the_healthy_twins_across_ranks_have_no_problem():
-    results = watch(CASES / "many_across_ranks.py", "--fixed", launcher="torchrun")
-    only(results)
-    assert problems(results).empty
 
 
 SCRIPT = """
@@ -117,6 +147,7 @@ if __name__ == "__main__":
 """
 
 
+@full
 @pytest.mark.parametrize(
     ("parts", "code", "named"),
     [
@@ -166,29 +197,6 @@ def test_other_ways_to_fail(parts, code, named):
     assert named in words(finding)
 
 
-def test_full_shared_memory_is_named_with_its_size():
-    main = "list(DataLoader(own, 4, num_workers=1, timeout=10))"
-    script = write("script.py", SCRIPT.format(item="torch.ones(2**20)", top="", main=main))
-    done = call(
-        isolated(
-            "mount -t tmpfs -o size=8m none /dev/shm",
-            [*LABKIT, "watch", "--", sys.executable, script],
-        )
-    )
-    assert "PROBLEM shared-memory-full" in done.stderr
-    assert "8 MiB of shared memory" in done.stderr
-
-
-def test_too_many_threads_are_a_note():
-    script = write(
-        "script.py",
-        SCRIPT.format(item="index", top="torch.set_num_threads(500)", main="list(DataLoader(own))"),
-    )
-    assert watch(script).findings[["code", "severity"]].values.tolist() == [
-        ["threads-oversubscribed", "note"]
-    ]
-
-
 def test_a_hung_job_with_uneven_streams_still_gets_its_finding():
     script = write(
         "script.py",
@@ -223,7 +231,7 @@ def test_a_hung_job_with_uneven_streams_still_gets_its_finding():
     assert "after 13 batches while rank 1 reached batch 14" in report
 
 
-def test_two_nodes_merge_and_show_a_fault_that_neither_shows_alone():
+def watch_two_nodes():
     command = [
         *torchrun("--nnodes=2", "--nproc-per-node=1", "--rdzv-id=job"),
         CASES / "same_samples.py",
@@ -233,6 +241,16 @@ def test_two_nodes_merge_and_show_a_fault_that_neither_shows_alone():
         for name in "ab"
     ]
     assert [node.wait() for node in nodes] == [0, 0]
+
+
+@pytest.mark.parametrize(("name", "is_live"), sources("two_nodes"))
+def test_two_nodes_merge_and_show_a_fault_that_neither_shows_alone(name, is_live):
+    if is_live:
+        watch_two_nodes()
+    else:
+        shutil.unpack_archive(saved_file(name), "both")
+        for node, folder in zip("ab", sorted(Path("both").rglob("run.json")), strict=True):
+            shutil.copytree(folder.parent, Path(node, folder.parent.name))
     alone, merged = labkit.load("a"), labkit.load("a", "b")
     assert problems(alone).empty
     assert "only 1 of 2 ranks were seen" in repr(alone)

@@ -5,8 +5,8 @@ import pytest
 from helpers import LABKIT, call, dataset, full, isolated, wait_for
 
 import labkit
-from labkit import machine
-from labkit.runner import RunWarning
+from labkit.errors import RunWarning
+from labkit.host import linux, machine
 
 GIB = 2**30
 
@@ -36,8 +36,8 @@ def test_what_cannot_fit_in_a_cgroup_is_refused(monkeypatch, tmp_path, version, 
     for name, content in {**files, "self/cgroup": line}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(str(content))
-    monkeypatch.setattr(machine, "PROC", tmp_path)
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "PROC", tmp_path)
+    monkeypatch.setattr(linux, "CGROUPS", tmp_path)
     assert machine.free_memory() == (768, f"the cgroup {version} limit of 1,024 MiB")
     with pytest.raises(
         ValueError, match=f"about [\\d,]+ MiB.*568 MiB.*cgroup {version}.*Lower num_workers"
@@ -102,7 +102,7 @@ def test_a_disk_that_fills_during_a_run_is_named():
 def cgroup():
     """A real memory cgroup of 900 MiB, made inside the one that the tests run in."""
     line = next((x for x in Path("/proc/self/cgroup").read_text().split() if ":memory:" in x), "")
-    folder = machine.CGROUPS / f"memory{line.rpartition(':')[2]}" / f"labkit-{os.getpid()}"
+    folder = linux.CGROUPS / f"memory{line.rpartition(':')[2]}" / f"labkit-{os.getpid()}"
     if not line or not os.access(folder.parent, os.W_OK):
         pytest.skip("this user may not make a version 1 memory cgroup")
     folder.mkdir()

@@ -7,7 +7,7 @@ import pytest
 from helpers import full, only, problems
 
 import labkit
-from labkit.monitor import memory
+from labkit.host import memory
 
 
 @pytest.mark.quick

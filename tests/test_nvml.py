@@ -11,7 +11,7 @@ import pytest
 from helpers import FIXTURES, call, python, write
 
 import labkit
-from labkit.monitor import gpu
+from labkit.host import gpu
 
 MIB = 2**20
 # It reports a context as the probe would on a GPU, and puts itself into NVML's state.
@@ -143,7 +143,7 @@ def test_pynvml_finds_the_library_by_its_name(libraries):
     environment = {"LD_LIBRARY_PATH": str(libraries / "new"), "FAKE_NVML": "state"}
     assert (
         python(
-            "from labkit.monitor import gpu; print(gpu.read()['devices'][0]['used_mib'])",
+            "from labkit.host import gpu; print(gpu.read()['devices'][0]['used_mib'])",
             env=environment,
         )
         == "100.0"

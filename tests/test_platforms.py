@@ -5,15 +5,18 @@ import pytest
 from helpers import LABKIT, call, only
 
 import labkit
-from labkit import machine
-from labkit.course.lessons import adapt
+from labkit import host
+from labkit.course.launchers import adapt
+from labkit.host import linux, machine
+from labkit.host.macos import MacOS
+from labkit.host.windows import Windows
 
 
-def pretend(monkeypatch, system):
+def pretend(monkeypatch, name):
     machine.describe()
-    monkeypatch.setattr(machine, "SYSTEM", system)
-    monkeypatch.setattr(machine, "job_variables", dict)
-    monkeypatch.setattr(machine, "own_session", dict)
+    system = {"Windows": Windows, "macOS": MacOS}[name]()
+    system.job_variables = system.own_session = {}
+    monkeypatch.setattr(host, "system", system)
 
 
 def test_doctor_covers_each_topic():
@@ -50,7 +53,7 @@ def test_without_pss_uss_is_still_measured_and_the_rest_is_labelled(monkeypatch,
 
 def test_a_kernel_that_hides_sharing_gives_no_false_figures(monkeypatch, small, tmp_path):
     machine.describe()
-    monkeypatch.setattr(machine, "PROC", tmp_path)
+    monkeypatch.setattr(linux, "PROC", tmp_path)
     results = labkit.run(small)
     assert only(results)[["worker_uss_mib", "worker_pss_mib", "total_pss_mib"]].isna().all()
     assert "gVisor" in results.why_missing("worker_uss_mib")

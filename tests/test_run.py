@@ -8,8 +8,8 @@ import pytest
 from helpers import dataset, full, only, problems
 
 import labkit
-from labkit.runner import RunWarning
-from labkit.tables.columns import PHASES
+from labkit.analysis.tables.columns import PHASES
+from labkit.errors import RunWarning
 
 DEFAULT = multiprocessing.get_all_start_methods()[0]
 

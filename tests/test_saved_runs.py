@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from labkit.tables.columns import COLUMNS
+from labkit.analysis.tables.columns import COLUMNS
 
 pytestmark = pytest.mark.quick
 

@@ -145,9 +145,10 @@ def test_the_event_log_stops_growing():
         "script.py",
         """
         from torch.utils.data import DataLoader
+        from _labkit_probe.events import Stage
         from _labkit_probe.log import emit
         list(DataLoader(range(50), 5))
-        while emit("filler", text="x" * 100_000):
+        while emit(Stage("x" * 100_000, 0, 0)):
             pass
         for _ in range(1000):
             list(DataLoader(range(50), 5, num_workers=0))

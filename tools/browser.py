@@ -15,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from labkit import machine
+from labkit import host
 
 expect.set_options(timeout=60_000)
 # Keep every cell in the page, and JupyterLab off the network.
@@ -32,7 +32,7 @@ def installed():
 
 
 def install():
-    if machine.is_root() and shutil.which("apt-get"):
+    if host.system.is_root() and shutil.which("apt-get"):
         subprocess.call(["apt-get", "update", "-qq"])
         subprocess.call(["apt-get", "install", "-y", "-qq", "chromium"])
     if not installed():

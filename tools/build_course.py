@@ -18,10 +18,9 @@ from matplotlib.figure import Figure
 from nbclient import NotebookClient
 
 import labkit
-from labkit import machine
+from labkit.analysis.tables.summary import describe_machine
 from labkit.course import recordings
-from labkit.monitor import gpu, memory
-from labkit.tables.summary import describe_machine
+from labkit.host import gpu, machine, memory
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 STILLS = Path(__file__).with_name("stills")

@@ -1,4 +1,4 @@
-"""Makes notebooks from a lesson's jupytext source. docs/architecture.md explains the tags."""
+"""Makes notebooks from a lesson's jupytext source. docs/developing.md explains the tags."""
 
 from pathlib import Path
 

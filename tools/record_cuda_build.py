@@ -3,8 +3,8 @@
 import sys
 
 import labkit
-from labkit import machine
 from labkit.course import recordings
+from labkit.host import machine
 
 if not machine.torch_has_cuda():
     sys.exit("This torch is a CPU build. Run this with the Python of a CUDA build.")

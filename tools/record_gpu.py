@@ -16,7 +16,7 @@ from matplotlib import pyplot
 import labkit
 from labkit.course import LESSONS, lesson_name, recordings
 from labkit.course.lessons import Lesson
-from labkit.monitor import gpu
+from labkit.host import gpu
 
 SOURCES = Path(__file__).parents[1] / "notebooks" / "source"
 

@@ -1,6 +1,7 @@
 """What the lessons need beyond the public functions: checks, predictions and recorded results."""
 
-from labkit.words import nearest
+from labkit.errors import InvalidValue
+from labkit.text import nearest
 
 # A lesson's name, and its notebook.
 LESSONS = {
@@ -20,5 +21,5 @@ def lesson_name(text: str, others: tuple[str, ...] = ()) -> str:
     """A lesson's name, from that name or its notebook's."""
     name = text.strip().lower().lstrip("0123456789_").replace("_", "-")
     if name not in (*LESSONS, *others):
-        raise ValueError(f"There is no lesson {text!r}. {nearest(name, [*LESSONS, *others])}")
+        raise InvalidValue(f"There is no lesson {text!r}. {nearest(name, [*LESSONS, *others])}")
     return name

@@ -9,18 +9,26 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from html import escape
 from pathlib import Path
 from typing import Any
 
 import labkit
-from labkit import display, machine, runner
-from labkit.course import lesson_name, recordings
+from labkit import host
+from labkit.analysis.results import Results
+from labkit.api.forecast import Forecast
+from labkit.api.steps import plan
+from labkit.course import checks, lesson_name, recordings
+from labkit.course.checks.verdict import Verdict
+from labkit.course.launchers import adapt
+from labkit.course.predictions import Prediction
 from labkit.course.recordings import Request
+from labkit.errors import (
+    InvalidValue,
+    RunWarning,
+    Unavailable,
+)
 from labkit.experiment import Experiment
-from labkit.launch import limits
-from labkit.results import Results
-from labkit.runner import RunWarning
+from labkit.views.notebook import show
 
 # Without PSS and USS these lessons would be false.
 _NEED_SHARING = ("reading-memory", "one-copy", "sharing-a-machine")
@@ -30,21 +38,6 @@ SMALL = 10_000  # Experiments with fewer samples are about who read which, and a
 
 def lesson(name: str) -> "Lesson":
     return Lesson(lesson_name(name))
-
-
-def adapt(experiment: Experiment) -> Experiment:
-    """The same experiment with a launcher that exists here."""
-    warm_here = experiment.launcher != "warm" or machine.can_warm()
-    return experiment if warm_here else experiment.replace(launcher="spawn")
-
-
-def show(text: str, html: str) -> None:
-    if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
-        from IPython.display import publish_display_data
-
-        publish_display_data({"text/plain": text, "text/html": html})
-    else:
-        print(text)
 
 
 class Lesson:
@@ -57,14 +50,14 @@ class Lesson:
         except ValueError:
             self.scale = 0
         if not 0 < self.scale < 1e6:
-            raise ValueError("LABKIT_SCALE must be a number above 0, such as 0.5 or 10.")
+            raise InvalidValue("LABKIT_SCALE must be a number above 0, such as 0.5 or 10.")
 
     @property
     def cores(self) -> int:
         """The cores of the machine whose results this lesson shows: this one, or the recorded one."""
         if self._why_recorded():
             return recordings.recorded(self.name).runs[0].meta["machine"]["cores"]
-        return machine.cores()
+        return host.system.cores()
 
     def run(self, experiment: Experiment, *, step: str | None = None, **changes: Any) -> Results:
         """`step` names the recording, here and below."""
@@ -94,16 +87,16 @@ class Lesson:
             step, request, lambda: labkit.watch([sys.executable, script], seconds=300)
         )
 
-    def forecast(self, experiment: Experiment, *, step: str | None = None) -> Any:
+    def forecast(self, experiment: Experiment, *, step: str | None = None) -> Forecast:
         numbers = itertools.count(1)
 
-        def pilot(plan: Experiment) -> Results:
+        def pilot(small: Experiment) -> Results:
             name = step and f"{step}-pilot-{next(numbers)}"
-            if plan not in self._pilots:
-                self._pilots[plan] = self._step(
-                    name, Request([plan]), lambda: labkit.run(adapt(plan))
+            if small not in self._pilots:
+                self._pilots[small] = self._step(
+                    name, Request([small]), lambda: labkit.run(adapt(small))
                 )
-            return self._pilots[plan]
+            return self._pilots[small]
 
         return labkit.forecast(experiment, run=pilot)
 
@@ -111,7 +104,7 @@ class Lesson:
         """This sweep as it was recorded on a machine with a GPU. Nothing runs here."""
         found = recordings.recorded(self.name, "gpu", step)
         if change := _swept(experiment, values).differs_from(found):
-            raise ValueError(
+            raise InvalidValue(
                 f"The recording {step!r} is of another experiment: {change}. Undo your change, or "
                 f"look at it with labkit.recorded({self.name!r}, 'gpu', {step!r})."
             )
@@ -121,21 +114,17 @@ class Lesson:
     def explorer(self, experiment: Experiment, **options: Any) -> Any:
         return labkit.explorer(adapt(experiment), **options) if "IPython" in sys.modules else None
 
-    def predict(self, question: str, answers: dict[str, float]) -> Any:
+    def predict(self, question: str, answers: dict[str, float]) -> Prediction:
         """Ask for a prediction. Each answer comes with the largest value that it stands for."""
-        from labkit.course.predictions import Prediction
-
         return Prediction(question, answers)
 
-    def check(self, exercise: str, answer: Any) -> Any:
+    def check(self, exercise: str, answer: Any) -> Verdict:
         """Run an answer for real, and show it beside the target."""
-        from labkit.course import checks
-
         return checks.check(exercise, answer)
 
     def say(self, text: str) -> None:
         """Show a sentence that was computed from a measurement."""
-        show(text, display.box("#0072B2", display.prose(text)))
+        show(text, "info")
 
     def record(self, file: Path) -> None:
         """Save this lesson's runs in one zip file."""
@@ -153,26 +142,26 @@ class Lesson:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RunWarning)  # Results show it when displayed.
                 results = measure()
-        except limits.Unavailable as error:
+        except Unavailable as error:
             if found := self._recorded(step, request, str(error)):
                 return found
             raise
         step = step or f"step-{len(self.measured) + 1}"
         self.measured[step] = results
         for run in results.runs:
-            run.meta |= {"step": step, "step_digest": digest}
+            run.meta["step"], run.meta["step_digest"] = step, digest
         if results.summary["busy"].any():
             text = (
                 "The machine was busy with other work, so trust the counts here and not the times."
             )
-            show(text, display.box(display.NOTE, text))
+            show(text, "note")
         return results
 
     def _why_recorded(self) -> str | None:
         """Why the whole lesson runs on its recording, if it does."""
         if os.environ.get("LABKIT_RECORDED", "0") not in ("", "0"):
             return "LABKIT_RECORDED is set."
-        if self.name in _NEED_SHARING and (gaps := machine.memory_gaps()):
+        if self.name in _NEED_SHARING and (gaps := host.system.memory_gaps()):
             return f"This lesson needs PSS, and {gaps['pss']}."
         return None
 
@@ -187,9 +176,9 @@ class Lesson:
 
 def _swept(experiment: Experiment, values: dict[str, Any]) -> Request:
     axes = {name: value for name, value in values.items() if name not in _SWEEP_OPTIONS}
-    return Request([one for one, _ in runner.plan(experiment, values.get("repeats", 1), axes)])
+    return Request([one for one, _ in plan(experiment, values.get("repeats", 1), axes)])
 
 
 def _label(recording: Results, reason: str) -> None:
     text = f"Recorded, not measured now: {recording.summary['machine'].iloc[0]}. {reason}".strip()
-    show(text, display.box(display.NOTE, escape(text)))
+    show(text, "note")

@@ -1,11 +1,11 @@
 """A prediction made before an experiment, and then set beside the measurement."""
 
 import importlib.util
-from html import escape
 from typing import Any
 
-from labkit import display
-from labkit.course.lessons import show
+from labkit.analysis.labels import number
+from labkit.views import html
+from labkit.views.notebook import show
 
 
 class Prediction:
@@ -20,17 +20,17 @@ class Prediction:
             verdict = (
                 "You predicted that." if self.choice == right else f"You predicted “{self.choice}”."
             )
-        text = f"Result: {display.number(float(measured))} {unit}, so the answer is “{right}”. {verdict}"
-        show(text, display.box(display.GOOD if self.choice == right else "#0072B2", escape(text)))
+        text = f"Result: {number(float(measured))} {unit}, so the answer is “{right}”. {verdict}"
+        show(text, "good" if self.choice == right else "info")
 
     def __repr__(self) -> str:
         return "\n".join([self.question, *(f"  ( ) {answer}" for answer in self.answers)])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """The widget, with the question as HTML for viewers that cannot show one."""
-        question = f"<b>{display.prose(self.question)}</b>"
-        choices = "".join(f"<br>◯ {escape(answer)}" for answer in self.answers)
-        bundle: dict[str, Any] = {"text/html": display.box("#0072B2", question + choices)}
+        question = html.render("prediction", question=self.question, answers=())
+        whole = html.render("prediction", question=self.question, answers=self.answers)
+        bundle: dict[str, Any] = {"text/html": whole}
         if importlib.util.find_spec("ipywidgets"):
             import ipywidgets as widgets
 

@@ -16,12 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import labkit
-from labkit import store
+from labkit.analysis.results import Results, load
 from labkit.course import lesson_name
+from labkit.errors import (
+    InvalidValue,
+)
 from labkit.experiment import SETTINGS, Experiment
 from labkit.launch import limits
-from labkit.results import Results, load
-from labkit.words import counted, nearest
+from labkit.records import folders
+from labkit.records.run import Run
+from labkit.text import counted, nearest
 
 FOLDER = Path(__file__).with_name("recorded")
 
@@ -37,10 +41,10 @@ def recorded(name: str, variant: str = "cpu", step: str | None = None) -> Result
         name, variant = "reading-memory", name
     variants = sorted(folder.name for folder in (FOLDER / name).iterdir() if folder.is_dir())
     if variant not in variants:
-        raise ValueError(f"{name} has no {variant!r} recording. {nearest(variant, variants)}")
+        raise InvalidValue(f"{name} has no {variant!r} recording. {nearest(variant, variants)}")
     found = steps(name, variant)
     if step is not None and step not in found:
-        raise ValueError(f"{name} has no {variant} step {step!r}. {nearest(step, found)}")
+        raise InvalidValue(f"{name} has no {variant} step {step!r}. {nearest(step, found)}")
     return sum(found.values(), Results()) if step is None else found[step]
 
 
@@ -68,7 +72,7 @@ class Request:
         metas = [run.meta for run in recording.runs]
         if metas[0].get("step_digest") != self.digest():
             return "its script or its dataset's file was another"
-        metas = [meta for meta in metas if meta["settings"]]
+        metas = [meta for meta in metas if meta["mode"] == "experiment"]
         if len(metas) != len(self.experiments) or any(
             self.together != ("jobs_at_once" in m) for m in metas
         ):
@@ -105,7 +109,7 @@ def record(results: Results, file: Path) -> None:
             parts[0]["recorded"] = True
             for event in parts[1] if run.meta["settings"].get("samples", 0) >= 1000 else ():
                 event.pop("ids", None)  # They would be most of the file, and no lesson shows them.
-            store.write(store.Run(*parts), Path(folder))
+            folders.write(Run(*parts), Path(folder))
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(Path(folder).glob("*/*")):
                 archive.write(path, path.relative_to(folder))

@@ -6,27 +6,21 @@ import re
 import shutil
 import subprocess
 import sys
-from html import escape
 from pathlib import Path
 
-from labkit import machine
+from labkit import host
 from labkit.course import LESSONS
+from labkit.errors import (
+    AlreadyExists,
+    MissingPackage,
+)
+from labkit.views import html
 
 _HERE = Path(__file__).parent
 # In a wheel the notebooks are inside the package. In a checkout they are beside it.
 NOTEBOOKS = (
     _HERE / "notebooks" if (_HERE / "notebooks").is_dir() else _HERE.parents[1] / "notebooks"
 )
-_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>labkit handout</title>
-<meta name="viewport" content="width=device-width"><style>
-body{{font:16px/1.5 system-ui,sans-serif;max-width:56em;margin:2em auto;padding:0 1em}}
-pre{{font-size:13px;white-space:pre-wrap}}img{{max-width:100%;height:auto}}
-.highlight{{background:#f5f5f5;padding:1px 12px;margin:8px 0}}.prompt,.anchor-link{{display:none}}
-table{{border-collapse:collapse;font-size:14px}}td,th{{padding:3px 10px;text-align:left}}
-tr{{border-bottom:1px solid #ddd}}section{{break-before:page;margin-top:4em}}{code}</style>
-<h1>What DDP ranks and DataLoader workers really cost</h1>
-<p>The labkit course with its solutions. Its outputs were recorded on one machine, which each lesson
-names at its top. Run the lessons to measure yours.</p><ul>{contents}</ul>{body}</html>"""
 
 
 def copy_lessons(folder: Path) -> None:
@@ -59,10 +53,10 @@ def open_lab(folder: Path, options: list[str]) -> None:
     chosen = {option.partition("=")[0] for option in options}
     command = [sys.executable, "-P", "-m", "jupyterlab", *options]
     command += [f"{flag}={value}" for flag, value in defaults.items() if flag not in chosen]
-    if machine.is_root() and "--allow-root" not in chosen:
+    if host.system.is_root() and "--allow-root" not in chosen:
         command.append("--allow-root")
     print(f"Your lessons are in {folder}. Stop JupyterLab with Ctrl-C.", flush=True)
-    if machine.SYSTEM == "Windows":
+    if not host.system.posix:
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 
@@ -74,23 +68,22 @@ def write_handout(file: Path) -> None:
     from pygments.formatters import HtmlFormatter
 
     if file.exists() and b"<title>labkit handout" not in file.read_bytes()[:200]:
-        raise FileExistsError(f"{file} exists and is not a labkit handout. Give another name.")
+        raise AlreadyExists(f"{file} exists and is not a labkit handout. Give another name.")
     exporter = HTMLExporter(template_name="basic")
     pages = {"summary": markdown2html((NOTEBOOKS / "summary.md").read_text(encoding="utf-8"))}
     for stem in LESSONS.values():
         pages[stem] = exporter.from_filename(str(NOTEBOOKS / "solutions" / f"{stem}.ipynb"))[0]
-    titles = {name: re.findall(r"<h1[^>]*>(.*?)<a", html)[0] for name, html in pages.items()}
-    body = "".join(f'<section id="{name}">{html}</section>' for name, html in pages.items())
-    page = _PAGE.format(
-        code=HtmlFormatter().get_style_defs(".highlight"),
-        contents="".join(
-            f'<li><a href="#{escape(name)}">{title}</a></li>' for name, title in titles.items()
-        ),
-        body=re.sub(r'href="(?:\.\./)?(\w+)\.(?:ipynb|md)"', r'href="#\1"', body),
+    titles = {name: re.findall(r"<h1[^>]*>(.*?)<a", text)[0] for name, text in pages.items()}
+    link = re.compile(r'href="(?:\.\./)?(\w+)\.(?:ipynb|md)"')
+    page = html.render(
+        "handout",
+        code_style=HtmlFormatter().get_style_defs(".highlight"),
+        titles=titles,
+        pages={name: link.sub(r'href="#\1"', text) for name, text in pages.items()},
     )
     file.write_text(page, encoding="utf-8")
 
 
 def _need(module: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ImportError("This needs Jupyter. Run `pip install jupyterlab ipywidgets`.")
+        raise MissingPackage("This needs Jupyter. Run `pip install jupyterlab ipywidgets`.")

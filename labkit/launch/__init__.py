@@ -1,1 +1,1 @@
-"""Starts a process tree, bounds it and always ends it."""
+"""Refuses, starts, records, bounds and stops a process tree."""

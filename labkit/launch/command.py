@@ -5,33 +5,30 @@ import hashlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
-from labkit import machine
+from labkit import host
 from labkit.experiment import Experiment
+from labkit.host import gpu
 from labkit.launch import limits
 from labkit.launch.supervise import Job
-from labkit.monitor import gpu
+from labkit.records.run import Purpose
 
 
-def identity(experiment: Experiment) -> dict[str, Any]:
-    """What a saved run must share with an experiment to count as a run of it."""
-    file = limits.dataset_file(experiment)
-    digest = hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file else None
-    return {"settings": dataclasses.asdict(experiment), "dataset_digest": digest}
-
-
-def job_for(experiment: Experiment, **more: Any) -> Job:
-    device = experiment.device
+def job_for(experiment: Experiment) -> Job:
+    device: str = experiment.device
     if device == "auto":
         device = "stand-in" if gpu.why_no_cuda() else "cuda"
     settings = dataclasses.asdict(experiment)
+    purpose = Purpose(
+        mode="experiment", settings=dict(settings), dataset_digest=None, device_used=device
+    )
     if file := limits.dataset_file(experiment):
+        purpose["dataset_digest"] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
         settings["dataset"] = f"{file}:{experiment.dataset.rpartition(':')[2]}"
 
     def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
         variables = {
-            **machine.job_variables(),
+            **host.system.job_variables,
             "LABKIT_DEVICE": device,
             "TMPDIR": str(scratch),
             "TORCHINDUCTOR_CACHE_DIR": str(scratch),
@@ -54,8 +51,8 @@ def job_for(experiment: Experiment, **more: Any) -> Job:
 
     return Job(
         prepare=prepare,
-        meta={**identity(experiment), "device_used": device, **more},
+        purpose=purpose,
         timeout_s=experiment.timeout_s,
-        parties=experiment.world_size + (experiment.feed == "producer"),
+        readers=experiment.world_size + (experiment.feed == "producer"),
         warm=experiment.launcher == "warm",
     )

@@ -20,8 +20,9 @@ from typing import Any
 
 import psutil
 
-from labkit import machine, store
-from labkit.monitor.tree import alive, descendants, kind_of, pid_alive
+from labkit import host
+from labkit.host.files import write_text
+from labkit.host.tree import alive, descendants, kind_of, passed_signals, pid_alive
 
 Poll = Callable[[], int | None]
 
@@ -45,7 +46,7 @@ def end(find: Callable[[], Iterable[psutil.Process]], folder: Path) -> None:
     with contextlib.suppress(OSError):
         logged.update(re.findall(rb'"start","pid":(\d+)', (folder / "events.jsonl").read_bytes()))
     # A pid that is alive now belongs to someone else.
-    machine.remove_shared_memory({p for p in {*killed, *map(int, logged)} if not pid_alive(p)})
+    host.system.remove_shared_memory({p for p in {*killed, *map(int, logged)} if not pid_alive(p)})
 
 
 def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None:
@@ -60,22 +61,22 @@ def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None
 
     try:
         owner = psutil.Process(request["owner"])
-        machine.adopt_orphans()
-        for number in machine.passed_signals():
+        host.system.adopt_orphans()
+        for number in passed_signals():
             signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, the job does not inherit it.
         pid, poll = start()
-        store.write_text(scratch / "keeper.json", json.dumps({"keeper": me.pid, "job": pid}))
+        write_text(scratch / "keeper.json", json.dumps({"keeper": me.pid, "job": pid}))
         looked = time.time()
         while (code := poll()) is None and alive(owner) and not (scratch / "stop").exists():
             time.sleep(0.1 if request["watching"] else 0.01)
-            if machine.SYSTEM != "Linux" and time.time() > looked + 0.5:
+            if not host.system.adopts_orphans and time.time() > looked + 0.5:
                 looked = time.time()
                 family()  # Orphans are not adopted here, so they must be known beforehand.
         end(family, folder)
-        machine.reap_children()
+        host.system.reap_children()
         times = os.times()
         ending = {"code": code, "cpu_s": times.children_user + times.children_system}
-        store.write_text(scratch / "exit.json", json.dumps(ending))
+        write_text(scratch / "exit.json", json.dumps(ending))
         while scratch.exists() and alive(owner):
             time.sleep(0.01)
     except psutil.NoSuchProcess:

@@ -8,10 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from labkit import machine
+from labkit import host
+from labkit.errors import (
+    DiskFull,
+    InvalidSyntax,
+    InvalidValue,
+    NotFound,
+    Unavailable,
+)
 from labkit.experiment import DATASETS, Experiment
-from labkit.monitor import gpu
-from labkit.words import nearest
+from labkit.host import gpu, machine
+from labkit.text import nearest
 
 LIMITS = {"ranks": 64, "num_workers": 128, "samples": 100_000_000, "sweep_runs": 2000}
 RESERVE_MIB = 200  # Kept free, so that the out-of-memory killer has no reason to pick Jupyter.
@@ -19,15 +26,11 @@ RESERVE_MIB = 200  # Kept free, so that the out-of-memory killer has no reason t
 _SAMPLE_BYTES = {"arrays": 420, "dicts": 2300, "strings": 230, "flat": 290, "tensor": 290}
 
 
-class Unavailable(ValueError):
-    """The experiment is valid, but this machine cannot run it."""
-
-
 def check_count(name: str, count: int) -> None:
     variable = f"LABKIT_MAX_{name.upper()}"
     limit = _number(variable) or LIMITS[name]
     if count > limit:
-        raise ValueError(
+        raise InvalidValue(
             f"{name}={count:,} is above the limit of {limit:,.0f}. Lower it, or raise the limit "
             f"with the environment variable {variable}."
         )
@@ -46,14 +49,14 @@ def estimate_mib(experiment: Experiment) -> float:
     e = experiment
     loaders = 1 if e.feed == "producer" else e.world_size
     method = e.start_method or {"spawn": "spawn", "warm": "fork"}.get(e.launcher)
-    method = method or machine.start_methods()[0]
-    data = e.samples * _SAMPLE_BYTES.get(e.dataset, 0) / machine.MIB
+    method = method or host.system.start_methods()[0]
+    data = e.samples * _SAMPLE_BYTES.get(e.dataset, 0) / host.MIB
     imports = method == "spawn" or (method == "forkserver" and not e.preload_torch)
     copied = {"dicts": 0.7, "strings": 0.7, "arrays": 0.1} if method == "fork" else {"tensor": 0}
     worker = (140 if imports else 10) + data * copied.get(e.dataset, method != "fork")
-    model = 3 * 4 * e.model_width**2 / machine.MIB
+    model = 3 * 4 * e.model_width**2 / host.MIB
     rank = (50 if e.launcher == "warm" else 200) + model
-    indices = e.samples * 40 / machine.MIB * (e.dataset != "stream")
+    indices = e.samples * 40 / host.MIB * (e.dataset != "stream")
     return 200 + indices + e.world_size * rank + loaders * (data + e.num_workers * worker)
 
 
@@ -83,52 +86,59 @@ def dataset_file(experiment: Experiment) -> Path | None:
     path, _, name = experiment.dataset.rpartition(":")
     file = Path(path).expanduser().absolute()
     if not file.is_file():
-        raise FileNotFoundError(f"The dataset file {path} does not exist in {Path.cwd()}.")
+        raise NotFound(f"The dataset file {path} does not exist in {Path.cwd()}.")
     if "." in file.stem or file.stem in {*sys.stdlib_module_names, "torch", "numpy", "labkit"}:
-        raise ValueError(f"{file.name} cannot be imported under that name. Rename the file.")
-    tree = ast.parse(file.read_bytes(), file.name)
+        raise InvalidValue(f"{file.name} cannot be imported under that name. Rename the file.")
+    tree = parsed(file.read_bytes(), file.name)
     defined = {n.name for n in ast.walk(tree) if isinstance(n, ast.ClassDef | ast.FunctionDef)}
     imported = {n.asname or n.name for n in ast.walk(tree) if isinstance(n, ast.alias)}
     assigned = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name)}
     if name not in defined | imported | assigned and "*" not in imported:
         public = sorted(known for known in defined if not known.startswith("_"))
-        raise ValueError(f"{file.name} does not define {name}. {nearest(name, public)}")
+        raise InvalidValue(f"{file.name} does not define {name}. {nearest(name, public)}")
     # Python would reuse the compiled file after an edit of the same length in the same second.
     if os.access(cached := importlib.util.cache_from_source(str(file)), os.W_OK):
         Path(cached).unlink(missing_ok=True)
     return file
 
 
+def parsed(source: str | bytes, name: str) -> ast.Module:
+    try:
+        return ast.parse(source, name)
+    except SyntaxError as error:
+        raise InvalidSyntax(*error.args) from None
+
+
 def _number(variable: str) -> float | None:
     try:
         return float(os.environ[variable]) if os.environ.get(variable) else None
     except ValueError:
-        raise ValueError(f"{variable}={os.environ[variable]!r} must be a plain number.") from None
+        raise InvalidValue(f"{variable}={os.environ[variable]!r} must be a plain number.") from None
 
 
 def _check_platform(experiment: Experiment) -> None:
-    if experiment.start_method not in (None, *machine.start_methods()):
+    if experiment.start_method not in (None, *host.system.start_methods()):
         raise Unavailable(
-            f'start_method="{experiment.start_method}" does not exist on {machine.SYSTEM}. Use '
+            f'start_method="{experiment.start_method}" does not exist on {host.system.name}. Use '
             '"spawn", or look at a recorded run with labkit.recorded("start-methods").'
         )
-    if experiment.launcher == "warm" and not machine.can_warm():
-        raise Unavailable(f'launcher="warm" is not safe on {machine.SYSTEM}. Use "spawn".')
+    if experiment.launcher == "warm" and not host.system.can_warm:
+        raise Unavailable(f'launcher="warm" is not safe on {host.system.name}. Use "spawn".')
     if experiment.device == "cuda" and (reason := gpu.why_no_cuda()):
         raise Unavailable(f'device="cuda" cannot run here: {reason}. Use "stand-in" or "auto".')
 
 
 def _check_resources(e: Experiment) -> None:
     batches = e.world_size * e.num_workers * e.prefetch_factor
-    needed = batches * min(e.batch_size, e.samples) * 60 * 2 / machine.MIB
-    free = machine.free_shared_memory_mib()
+    needed = batches * min(e.batch_size, e.samples) * 60 * 2 / host.MIB
+    free = host.system.free_shared_memory_mib()
     if free is not None and needed > free:
         raise Unavailable(
             f"Batches in flight need about {needed:,.1f} MiB of shared memory, and /dev/shm has "
             f"{free:,.1f} MiB free. Lower num_workers or batch_size, or enlarge it (in Docker: "
             "--shm-size=2g)."
         )
-    descriptors, limit = 30 + e.world_size + 5 * e.num_workers, machine.open_file_limit()
+    descriptors, limit = 30 + e.world_size + 5 * e.num_workers, host.system.open_file_limit()
     if limit is not None and 0 < limit < descriptors:
         raise Unavailable(
             f"A rank needs about {descriptors} open files, and the limit is {limit}. Raise it with "
@@ -138,8 +148,8 @@ def _check_resources(e: Experiment) -> None:
 
 def check_disk(folder: Path | None) -> None:
     for place, fix in ((tempfile.gettempdir(), "set TMPDIR to"), (folder, "save the runs on")):
-        if place is not None and (free := shutil.disk_usage(place).free / machine.MIB) < 2:
-            raise OSError(
+        if place is not None and (free := shutil.disk_usage(place).free / host.MIB) < 2:
+            raise DiskFull(
                 f"The disk of {place} is full ({free:.1f} MiB free). Free some space, or {fix} "
                 "another disk."
             )

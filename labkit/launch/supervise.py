@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,24 +19,27 @@ from typing import Any
 import psutil
 
 import labkit
-from labkit import machine, store
+from labkit import host
+from labkit.host import gpu, machine
+from labkit.host.tree import alive, descendants
 from labkit.launch import keeper, limits, warm
-from labkit.monitor import gpu
-from labkit.monitor.recorder import Recorder
-from labkit.monitor.tree import alive, descendants
+from labkit.launch.recorder import Recorder
+from labkit.records import folders
+from labkit.records.run import Meta, Purpose, Run, Status, new_run_id
 
 BOOT = Path(labkit.__file__).with_name("probe") / "boot"
 GRACE_S = 2.0  # How long a failing or interrupted job may take to end by itself.
+Ending = tuple[Status, str | None]  # With the reason.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     prepare: Callable[[Path], tuple[list[str], dict[str, str]]]
     """From the scratch folder to the command and its extra environment variables."""
-    meta: dict[str, Any]
+    purpose: Purpose
     timeout_s: float | None
-    parties: int | None = None
-    """The processes that read batches. None for a user's script, which is only watched."""
+    readers: int | None = None
+    """How many processes reach the end of an epoch together, where that is known."""
     warm: bool = False
 
 
@@ -45,18 +48,19 @@ class Control:
     """Lets another thread, or a signal handler, follow a run and stop it."""
 
     cancel: threading.Event = field(default_factory=threading.Event)
-    on_update: Callable[[store.Run], None] = lambda _: None
+    on_update: Callable[[Run], None] = lambda _: None
     signals: list[int] = field(default_factory=list)
     """Signals that wait to be passed on to the job."""
     interrupted: bool = False
 
 
-def supervise(job: Job, out: Path | None, control: Control) -> store.Run:
+def supervise(job: Job, out: Path | None, control: Control) -> Run:
     """Run the job to its end. A KeyboardInterrupt stops it and is noted in `control`."""
     limits.check_disk(out)
     if job.warm:
         warm.wait(control.cancel)
     with gpu.hold(), contextlib.closing(_Session(job, out, control)) as session:
+        ending: Ending | None
         try:
             session.start()
             ending = session.follow()
@@ -73,22 +77,22 @@ def supervise(job: Job, out: Path | None, control: Control) -> store.Run:
 
 class _Session:
     def __init__(self, job: Job, out: Path | None, control: Control) -> None:
-        self.job, self.control, self.watching = job, control, job.parties is None
+        self.job, self.control, self.watching = job, control, job.purpose["mode"] == "watch"
         self.budget = limits.budget()
-        meta = {
-            "run_id": store.new_run_id(),
+        meta: Meta = {
+            "run_id": new_run_id(),
             "labkit": labkit.__version__,
             "status": "running",
             "began": time.time(),
             "machine": machine.describe(),
-            "memory_gaps": machine.memory_gaps(),
+            "memory_gaps": host.system.memory_gaps(),
             "gpu_before": gpu.read(),
-            **job.meta,
+            **job.purpose,
         }
-        self.run = store.Run(meta)
+        self.run = Run(meta)
         self.scratch = Path(tempfile.mkdtemp(prefix="labkit-"))
         self.folder = (out or self.scratch) / meta["run_id"]
-        self.recorder = Recorder(self.run, self.folder, self.scratch, job.parties)
+        self.recorder = Recorder(self.run, self.folder, self.scratch, job.readers)
         self.popen: subprocess.Popen[bytes] | None = None
         self.keeper: psutil.Process | None = None
         self.process: psutil.Process | None = None
@@ -98,7 +102,7 @@ class _Session:
 
     def start(self) -> None:
         self.folder.mkdir(mode=0o700)
-        store.write_meta(self.folder, self.run.meta)
+        folders.write_meta(self.folder, self.run.meta)
         if self.control.cancel.is_set():
             return
         command, variables = self.job.prepare(self.scratch)
@@ -106,7 +110,7 @@ class _Session:
             "LABKIT_RUN": str(self.folder),
             "LABKIT_SCRATCH": str(self.scratch),
             "LABKIT_MODE": "watch" if self.watching else "experiment",
-            "LABKIT_SELF_REPORT": "1" if machine.SYSTEM == "macOS" else "",
+            "LABKIT_SELF_REPORT": "1" if not host.system.shows_others_uss else "",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
         }
         log = self.folder / "output.log"
@@ -123,7 +127,9 @@ class _Session:
             return warm.submit(request)
         argv = [sys.executable, "-P", "-m", "labkit.launch.keeper", json.dumps(request)]
         if self.watching:  # The script keeps the caller's terminal, input, output and descriptors.
-            session = {} if machine.in_foreground() else machine.own_session()
+            session: Mapping[str, Any] = (
+                {} if host.system.in_foreground() else host.system.own_session
+            )
             self.popen = subprocess.Popen(argv, close_fds=False, **session)
             return
         with log.open("ab") as output:
@@ -132,10 +138,10 @@ class _Session:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                **machine.own_session(),
+                **host.system.own_session,
             )
 
-    def follow(self) -> tuple[str, str | None] | None:
+    def follow(self) -> Ending | None:
         """Watch until the job exits (None), or until it must be stopped (status and reason)."""
         shown = guarded = 0.0
         while not (self.scratch / "exit.json").exists():
@@ -162,13 +168,13 @@ class _Session:
     def interrupt(self) -> None:
         """Give a watched script the Ctrl-C that it would have had, and a moment to act on it."""
         if self.watching and self.process is not None:
-            if not machine.in_foreground():
+            if not host.system.in_foreground():
                 self.control.signals.append(signal.SIGINT)
                 self._pass_signals()
             with contextlib.suppress(KeyboardInterrupt):
                 self._wait_for_exit(GRACE_S)
 
-    def finish(self, ending: tuple[str, str | None] | None) -> store.Run:
+    def finish(self, ending: Ending | None) -> Run:
         if ending is not None and self.keeper is not None:
             with contextlib.suppress(OSError):
                 self.recorder.sample(self.keeper)
@@ -178,14 +184,15 @@ class _Session:
         meta["exit_code"] = code = exited.get("code")
         if ending is None:
             stopped = code in (-signal.SIGINT, -signal.SIGTERM) and self.watching
-            ending = "ok" if code == 0 else "cancelled" if stopped else "failed", None
+            status: Status = "ok" if code == 0 else "cancelled" if stopped else "failed"
+            ending = status, None
         meta["status"], meta["error"] = ending
-        if "cpu_s" in exited and machine.SYSTEM == "Linux":
+        if "cpu_s" in exited and host.system.adopts_orphans:
             others = _others_cpu_s() - self.cpu_before - exited["cpu_s"]
             meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
         with contextlib.suppress(OSError):  # On a full disk the caller still gets the run.
             self.recorder.finish()
-            store.write_meta(self.folder, meta)
+            folders.write_meta(self.folder, meta)
         with contextlib.suppress(OSError):
             self.run.output = (self.folder / "output.log").read_text(errors="replace")
         return self.run
@@ -235,7 +242,7 @@ class _Session:
             return (f"The run was stopped as it grew past {over}. Lower num_workers or samples.",)
         # A rank can wait for ever on a worker that died while it was starting.
         for pid in self.recorder.family if not self.killed else ():
-            if (name := machine.killed_by(pid)) and name != "SIGTERM":
+            if (name := host.system.killed_by(pid)) and name != "SIGTERM":
                 self.killed = time.time(), f"Process {pid} was killed by {name}."
         first_error = self.recorder.first_error
         if first_error is not None and time.time() > first_error + GRACE_S:

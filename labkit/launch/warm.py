@@ -10,7 +10,10 @@ import sys
 import threading
 from typing import Any
 
-from labkit import machine
+from labkit import host
+from labkit.errors import (
+    LaunchError,
+)
 
 _lock = threading.RLock()
 _server: subprocess.Popen[bytes] | None = None
@@ -30,7 +33,7 @@ def start() -> subprocess.Popen[bytes]:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
-                **machine.own_session(),
+                **host.system.own_session,
             )
             _ready = False
         return _server
@@ -50,7 +53,7 @@ def wait(cancel: threading.Event) -> None:
             if _ready:
                 return
             stop()
-    raise RuntimeError(
+    raise LaunchError(
         'The warm server ended while it imported torch. Run with launcher="spawn" to see why.'
     )
 
@@ -67,7 +70,7 @@ def submit(request: dict[str, Any]) -> None:
                 if _server.stdout.read(1):
                     return
             stop()
-    raise RuntimeError('The warm server keeps ending. Run with launcher="spawn" instead.')
+    raise LaunchError('The warm server keeps ending. Run with launcher="spawn" instead.')
 
 
 @atexit.register

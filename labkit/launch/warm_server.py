@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
-from labkit import machine
+from labkit import host
+from labkit.host.tree import alive
 from labkit.launch import keeper
-from labkit.monitor.tree import alive
 
 # torch._dynamo is what the first DistributedDataParallel and the first optimizer would import.
 PRELOADED = ("numpy.random", "torch", "torch._dynamo", "torch.distributed.algorithms.join")
@@ -33,7 +33,7 @@ def serve(owner: psutil.Process, idle_s: float) -> None:
     # The imports can leave a full collection due. Every forked worker of every run would then do it,
     # and copy all of torch's objects.
     gc.collect()
-    machine.remove_shared_memory({os.getpid()})  # Now, because a kill would leave it.
+    host.system.remove_shared_memory({os.getpid()})  # Now, because a kill would leave it.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers that end need no collecting.
     os.write(1, b"\n")
     waited = 0.0
@@ -52,7 +52,7 @@ def serve(owner: psutil.Process, idle_s: float) -> None:
 def _become_keeper(request: dict[str, Any]) -> None:
     try:
         os.setsid()
-        machine.remove_shared_memory({os.getpid()})
+        host.system.remove_shared_memory({os.getpid()})
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

@@ -10,11 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from labkit.display import describe, number
+from labkit.analysis.labels import describe, number
+from labkit.analysis.results import Results
+from labkit.analysis.tables.columns import MEASURES
+from labkit.errors import (
+    InvalidValue,
+)
 from labkit.plot import style
-from labkit.results import Results
-from labkit.tables.columns import MEASURES
-from labkit.words import counted, nearest
+from labkit.text import counted, nearest
 
 
 def memory_per_worker(results: Results, ax: Axes | None = None, *, metric: str = "uss") -> Axes:
@@ -24,7 +27,7 @@ def memory_per_worker(results: Results, ax: Axes | None = None, *, metric: str =
     """
     kinds = ("uss", "pss", "rss", "private_anon")
     if metric not in kinds:
-        raise ValueError(f"metric={metric!r} is not valid. {nearest(metric, kinds)}")
+        raise InvalidValue(f"metric={metric!r} is not valid. {nearest(metric, kinds)}")
     return _against_workers(results, ax, f"worker_{metric}_mib", "Memory per worker")
 
 
@@ -168,7 +171,7 @@ def room(results: Results, ax: Axes | None = None, *, metric: str = "first_batch
 
 def _measured(results: Results, column: str) -> pd.DataFrame:
     if column not in MEASURES:
-        raise ValueError(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
+        raise InvalidValue(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
     summary = results.summary
     return summary[(summary["status"] == "ok") & summary[column].notna()]
 

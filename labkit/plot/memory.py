@@ -2,9 +2,12 @@
 
 from matplotlib.axes import Axes
 
+from labkit.analysis.results import Results
+from labkit.errors import (
+    InvalidValue,
+)
 from labkit.plot import style
-from labkit.results import Results
-from labkit.words import nearest
+from labkit.text import nearest
 
 _METRICS = {
     "uss": "USS",
@@ -26,7 +29,7 @@ _KINDS = (
 def memory_over_time(results: Results, ax: Axes | None = None, *, metric: str = "uss") -> Axes:
     """One line per process. `metric` is "uss", "pss", "rss", "private_anon" or "gpu"."""
     if metric not in _METRICS:
-        raise ValueError(f"metric={metric!r} is not valid. {nearest(metric, _METRICS)}")
+        raise InvalidValue(f"metric={metric!r} is not valid. {nearest(metric, _METRICS)}")
     run, ax, column = style.one_run(results), style.axes(ax), f"{metric}_mib"
     memory = run.memory[run.memory[column].notna() & (run.memory["role"] != "helper")]
     for role, rows in memory.groupby("role"):

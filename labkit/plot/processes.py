@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from labkit.analysis.results import Results
+from labkit.analysis.tables.columns import PHASES
 from labkit.plot import style
-from labkit.results import Results
-from labkit.tables.columns import PHASES
 
 _PHASES = ("pickling", "process start", "imports", "unpickling", "set-up", "idle", "first fetch")
 _PHASE_COLOURS = (*(style.OTHERS[i] for i in (0, 5, 1, 2, 4)), "#E4E4E4", "#000000")

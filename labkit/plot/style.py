@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from labkit.results import Results
-from labkit.words import counted
+from labkit.analysis.results import Results
+from labkit.text import counted
 
 # The Okabe-Ito palette, which stays distinct under colour blindness. Blue, vermilion and green
 # belong to the start methods, and mean nothing else.

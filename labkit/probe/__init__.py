@@ -9,7 +9,8 @@ import os
 
 # torch imports these too, so they are not the probe's doing.
 _STANDARD = (
-    "array base64 hashlib json mmap pickle signal struct threading traceback typing weakref zlib"
+    "array base64 dataclasses hashlib json mmap pickle signal struct threading traceback typing "
+    "weakref zlib"
 )
 _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add afterwards.
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from . import places, process
-from .hooks import after_call, wrap
+from . import events, own_job, places, process
+from .hooks import after_call, expect, wrap
 from .log import emit, guard
 
 MOST_CALLS = 32
@@ -58,8 +58,10 @@ def install() -> None:
         wrap("cupy", name, _touch)
     after_call("torch._utils", "ExceptionWrapper.__init__", _sent_to_the_rank)
     wrap("multiprocessing.process", "BaseProcess.run", _run_process)
-    after_call("labkit.job.gpu", "make_stand_in_context", _stand_in_context)
-    wrap("labkit.job.gpu", "make_stand_in_context", _touch)
+    after_call(*own_job.MAKES_CONTEXT, _stand_in_context)
+    wrap(*own_job.MAKES_CONTEXT, _touch)
+    expect("torch.cuda", "_is_in_bad_fork")
+    expect("torch.multiprocessing.reductions", "rebuild_cuda_tensor")
 
 
 def _run_process(original: Callable[[Any], None], child: Any) -> None:
@@ -74,37 +76,40 @@ def _run_process(original: Callable[[Any], None], child: Any) -> None:
     original(child)
 
 
-def _cause(frames: list[tuple[FrameType, int]]) -> dict[str, Any]:
-    names = [frame.f_code.co_name for frame, _ in frames]
-    return {
-        "where": next(iter(places.among(frames)), None),
-        "unpickling": "rebuild_cuda_tensor" in names or "unpickle_stand_in" in names,
-        "importing": "_main" in names and "_bootstrap" not in names,
-    }
+def _call(frames: list[tuple[FrameType, int]], fatal: bool) -> events.CudaCall:
+    """It counts as failed until it has returned."""
+    names = {frame.f_code.co_name for frame, _ in frames}
+    return events.CudaCall(
+        where=next(iter(places.among(frames)), None),
+        unpickling=bool(names & {"rebuild_cuda_tensor", own_job.UNPICKLES_TENSOR}),
+        importing="_main" in names and "_bootstrap" not in names,
+        failed=True,
+        fatal=fatal,
+    )
 
 
 def _touch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Trace calls until there is a context. The last one that was traced has made it."""
-    cause = None
+    call = None
     if seen.calls < MOST_CALLS and not seen.tracing:
         with guard:
-            cause = _worth_tracing()
-    if cause is None:
+            call = _worth_tracing()
+    if call is None:
         return original(*args, **kwargs)
-    failed = seen.tracing = True
+    seen.tracing = True
     try:
         result = original(*args, **kwargs)
-        failed = False
+        call.failed = False
         return result
     finally:
         seen.tracing, seen.unreported = False, True
         with guard:
-            emit("cuda", failed=failed, fatal=False, **cause)
-            if not failed and _driver_started():
+            emit(call)
+            if not call.failed and _driver_started():
                 process.stage("CUDA")
 
 
-def _worth_tracing() -> dict[str, Any] | None:
+def _worth_tracing() -> events.CudaCall | None:
     frames = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name in _QUERIES and frame.f_globals.get("__name__") == "torch.cuda":
@@ -114,16 +119,16 @@ def _worth_tracing() -> dict[str, Any] | None:
     if "stand-in" in seen.once or _devices():
         seen.calls = MOST_CALLS
         return None
-    return _cause(frames)
+    return _call(frames, fatal=False)
 
 
-def _load_onto(original: Callable[..., Any], location: Any, backend: str) -> Any:
-    if backend != "cuda":
-        return original(location, backend)
+def _load_onto(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    backend = None
     with guard:
-        if seen.first(location):
-            emit("cuda_load", location=str(location), where=places.caller())
-    return _touch(original, location, backend)
+        location, backend = args
+        if backend == "cuda" and seen.first(location):
+            emit(events.CudaLoad(location=str(location), where=places.caller()))
+    return _touch(original, *args, **kwargs) if backend == "cuda" else original(*args, **kwargs)
 
 
 def _sent_to_the_rank(*_: Any, **__: Any) -> None:
@@ -139,15 +144,15 @@ def note_failure(error: BaseException, *, only_at_start: bool = False) -> None:
         frames = list(traceback.walk_tb(link.__traceback__))[::-1]
         traced = any(frame.f_code is _touch.__code__ for frame, _ in frames)
         if traced or re.search(_ERRORS, str(link)):
-            cause = _cause(frames)
-            if (cause["importing"] or not only_at_start) and seen.first("failure"):
-                emit("cuda", failed=True, fatal=True, **cause)
+            call = _call(frames, fatal=True)
+            if (call.importing or not only_at_start) and seen.first("failure"):
+                emit(call)
 
 
 def _stand_in_context(device: int) -> None:
     seen.once.add("stand-in")
     if seen.first(device):
-        emit("context", device=device, stand_in=True, where=places.caller())
+        emit(events.CudaContext(device, stand_in=True, where=places.caller()))
 
 
 def _driver_started() -> bool:
@@ -181,17 +186,13 @@ def report_contexts() -> None:
     with guard:
         seen.unreported = False
         if "stand-in" in seen.once:
-            emit("current_device", device=sys.modules["labkit.job.gpu"].current)
+            emit(events.CurrentDevice(own_job.current_device()))
         cuda = sys.modules["torch"].cuda
         known = cuda.is_initialized()  # Until then, asking about a device would initialise it.
         if known:
-            emit("current_device", device=cuda.current_device())
+            emit(events.CurrentDevice(cuda.current_device()))
         for device in _devices():
             # A device has a `uuid` from torch 2.5.
             uuid = getattr(cuda.get_device_properties(device), "uuid", None) if known else None
-            emit(
-                "context",
-                device=device,
-                uuid=uuid and f"GPU-{uuid}",
-                tensor_mib=cuda.memory_reserved(device) / 2**20 if known else 0.0,
-            )
+            tensor_mib = cuda.memory_reserved(device) / 2**20 if known else 0.0
+            emit(events.CudaContext(device, uuid and f"GPU-{uuid}", tensor_mib))

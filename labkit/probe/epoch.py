@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from . import cuda
+from . import cuda, events, own_job
 from .log import SCRATCH, WATCHING, emit, guard
 from .process import stage
 from .samples import SampleLog
@@ -25,44 +25,56 @@ _held_s = 0.0
 _began = time.time()
 
 
+class Followed:
+    """A loader, over all its epochs."""
+
+    def __init__(self, about: events.Loader) -> None:
+        self.about = about
+        self.epochs = 0
+        self.measured = False
+
+
 class Epoch:
-    def __init__(self, loader: int, number: int, description: dict[str, Any]) -> None:
+    def __init__(self, followed: Followed) -> None:
         self.pid = os.getpid()
-        self.key = {"loader": loader, "epoch": number}
-        self.description = description
+        self.followed, self.about = followed, followed.about
+        self.number = followed.epochs
+        self.key = self.about.loader, self.number
+        followed.epochs += 1
         self.workers: list[int] = []
-        self.log = SampleLog(keep_ids=number < EPOCHS_WITH_IDS)
+        self.log = SampleLog(keep_ids=self.number < EPOCHS_WITH_IDS)
         self.batches = self.samples = self.indexed = self.next_report = 0
         self.wait_s = self.held_s = 0.0
         self.last_worker = -1
         self.training = self.measured = self.ended = False
+        self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.first_batch: float | None = None
         self.progress = _progress_file()
         self.began = self.asked = time.time()
 
     def index_drawn(self, index: Any) -> None:
         """The sampler has handed out a batch of indices. Workers take these in turn."""
-        if self.description["stream"] or self.description["own_ids"]:
+        if self.about.stream or self.about.own_ids:
             return
         if type(index) not in (list, tuple):
             index = index.tolist() if getattr(index, "ndim", 0) == 1 else [index]
-        workers = self.description["num_workers"]
+        workers = self.about.num_workers
         self.log.add(index, self.indexed % workers if workers else -1)
         self.indexed += 1
         self.samples += len(index)
 
     def batch_given(self, batch: Any, now: float) -> None:
         self.batches += 1
-        if self.description["own_ids"]:
-            self.log.add(batch["sample_ids"], self.last_worker)
-            self.samples += len(batch["sample_ids"])
-        elif self.description["stream"]:
-            self.samples += _rows(batch) or self.description["batch_size"] or 1
+        if self.about.own_ids:
+            self.log.add(own_job.sample_ids(batch), self.last_worker)
+            self.samples += len(own_job.sample_ids(batch))
+        elif self.about.stream:
+            self.samples += _rows(batch) or self.about.batch_size or 1
         if self.first_batch is None:
             self.first_batch = now
         else:
             self.wait_s += now - self.asked
-        loader, number = self.key["loader"], self.key["epoch"]
+        loader, number = self.key
         counts = (loader, number, self.batches, self.samples, self.wait_s, now)
         PROGRESS.pack_into(self.progress, loader % SLOTS * PROGRESS.size, *counts)
         if self.batches >= self.next_report:
@@ -75,7 +87,7 @@ class Epoch:
             if self.ended or self.pid != os.getpid():
                 return
             self.ended = True
-            complete = exhausted or self.batches == self.description["expected_batches"]
+            complete = exhausted or self.batches == self.about.expected_batches
             self._report(self.asked if exhausted else time.time(), complete=complete, ended=True)
             if complete:
                 self.measure()
@@ -89,19 +101,19 @@ class Epoch:
         began = time.time()
         # A watched script pauses once, and once per loader with a large dataset. Beyond that it
         # spends at most a quarter of a percent of its time here.
-        needed = self.description.get("holders") and not self.description.get("measured")
+        needed = self.about.large_objects and not self.followed.measured
         if (
             WATCHING
             and _held_s > (began - _began) / 400
-            and not (needed and self.key["loader"] < 16)
+            and not (needed and self.about.loader < 16)
         ):
             return
-        self.description["measured"] = True
+        self.followed.measured = True
         stage("training")
         cuda.report_contexts()
         ticket = os.path.join(SCRATCH, f"hold-{self.pid}")
         os.mkdir(ticket)  # A folder, because making one takes no descriptor.
-        if emit("hold", **self.key, workers=self.workers):
+        if emit(events.Hold(*self.key, workers=self.workers)):
             while os.path.exists(ticket) and time.time() < began + (3 if WATCHING else 300):
                 time.sleep(0.003)
         if os.path.exists(ticket):
@@ -113,10 +125,9 @@ class Epoch:
             self.asked += held_s
 
     def _report(self, now: float, *, complete: bool = False, ended: bool = False) -> None:
-        emit(
-            "epoch",
-            **self.key,
-            t=now,
+        ids = self.log.packed()
+        state = events.EpochState(
+            *self.key,
             first_batch=self.first_batch,
             batches=self.batches,
             samples=self.samples,
@@ -125,8 +136,11 @@ class Epoch:
             training=self.training,
             complete=complete,
             ended=ended,
-            **self.log.fields(),
+            order=self.log.order,
+            stride=None if ids is None else self.log.stride,
+            ids=ids,
         )
+        emit(state, now)
 
 
 def _rows(batch: Any) -> int | None:

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, places
+from . import cuda, events, places, survey
 from .hooks import after_call, wrap
 from .log import WATCHING, emit, guard
 
@@ -17,7 +17,7 @@ if sys.platform == "linux":
     import resource
 
 # A message may quote the user's data, so of a watched script's only these phrases are kept.
-_CAUSES = {
+_CAUSES: dict[events.Cause, str] = {
     "main-guard": r"finished its bootstrapping phase",
     "open-files": r"Too many open files|received 0 items of ancdata",
     "shared-memory": r"[Bb]us error|unable to allocate shared memory|unable to \w+ .*file </torch_",
@@ -38,7 +38,8 @@ def install() -> None:
     after_call("multiprocessing.queues", "Queue._on_queue_feeder_error", _lost_batch)
 
 
-def record(error: BaseException, during: str, **more: Any) -> None:
+def record(error: BaseException, during: events.During, loader: Any = None) -> None:
+    """`loader` is the one that was being pickled."""
     global _count
     with guard:
         _count += 1
@@ -50,6 +51,8 @@ def record(error: BaseException, during: str, **more: Any) -> None:
         fetching = any(frame.f_code.co_name == "rebuild_storage_fd" for frame, _ in frames)
         if fetching and isinstance(error, (EOFError, ConnectionError, FileNotFoundError)):
             cause = "worker-gone"  # A tensor is fetched from the worker that made it.
+        elif during == "starting":
+            cause = "worker-gone"  # Nobody is left to read its pickle.
         where = next(iter(places.among(frames)), None) or places.caller()
         kind = type(error).__name__
         if WATCHING:
@@ -57,19 +60,20 @@ def record(error: BaseException, during: str, **more: Any) -> None:
         else:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = "".join(lines)[-20_000:]
-        known = {"cause": cause, "from_worker": "in DataLoader worker" in str(error), **_limits()}
-        emit("error", during=during, where=where, text=text, **{**known, **more})
+        event = events.Error(during, where, text, cause, "in DataLoader worker" in str(error))
+        _add_limits(event)
+        if loader is not None and (refused := survey.unpicklable(loader)):
+            event.path, event.culprit, event.defined = refused
+        emit(event)
         cuda.note_failure(error, only_at_start=True)
 
 
-def _limits() -> dict[str, Any]:
-    if sys.platform != "linux":
-        return {}
-    limits: dict[str, Any] = {"open_file_limit": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
-    if os.path.isdir("/dev/shm"):
-        mount = os.statvfs("/dev/shm")
-        limits["shared_memory_mib"] = mount.f_blocks * mount.f_frsize / 2**20
-    return limits
+def _add_limits(event: events.Error) -> None:
+    if sys.platform == "linux":
+        event.open_file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if os.path.isdir("/dev/shm"):
+            mount = os.statvfs("/dev/shm")
+            event.shared_memory_mib = mount.f_blocks * mount.f_frsize / 2**20
 
 
 def _run_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,11 +27,11 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
 def wrap(module: str, path: str, hook: Callable[..., Any]) -> None:
     """Route calls of `module.path` through `hook(original, *args, **kwargs)`."""
 
-    def patch(owner: Any) -> None:
-        *parents, name = path.split(".")
-        for parent in parents:
-            owner = getattr(owner, parent)
-        original = getattr(owner, name)
+    def patch(imported: Any) -> None:
+        parent, _, name = path.rpartition(".")
+        owner = _find(imported, parent) if parent else imported
+        if (original := _find(imported, path)) is None:
+            return
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -52,6 +53,27 @@ def after_call(module: str, path: str, action: Callable[..., Any]) -> None:
         return result
 
     wrap(module, path, hook)
+
+
+def expect(module: str, path: str, *attributes: str) -> None:
+    """Report it at once if `module.path` is gone, or is a function that sets other attributes."""
+
+    def check(imported: Any) -> None:
+        found = _find(imported, path)
+        for name in attributes if found is not None else ():
+            if name not in inspect.unwrap(found).__code__.co_names:
+                guard.note("AttributeError", f"{module}.{path.rpartition('.')[0]}.{name}")
+
+    after_import(module, check)
+
+
+def _find(module: Any, path: str) -> Any:
+    """torch's private names change. One that is missing is a fault of the probe's, by that name."""
+    try:
+        return functools.reduce(getattr, path.split("."), module)
+    except AttributeError:
+        guard.note("AttributeError", f"{module.__name__}.{path}")
+        return None
 
 
 class _Finder:

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import errors, places, process, survey
-from .epoch import Epoch
-from .hooks import after_call, wrap
+from . import errors, events, own_job, places, process, survey
+from .epoch import Epoch, Followed
+from .hooks import after_call, expect, wrap
 from .log import WATCHING, emit, guard
 from .walk import is_a
 
@@ -30,10 +30,13 @@ class _Starting(threading.local):
 
 starting = _Starting()
 _built_at: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-_loaders: dict[Any, dict[str, Any]] = {}
+_loaders: dict[Any, Followed] = {}
 
 
 def install() -> None:
+    expect(MODULE, "DataLoader.__init__", "_iterator")
+    expect(MODULE, "DataLoader._index_sampler")
+    expect(MODULE, "_MultiProcessingDataLoaderIter.__init__", "_workers")
     wrap(MODULE, "DataLoader.__init__", _init)
     wrap(MODULE, "DataLoader.__iter__", _iter)
     wrap(MODULE, "_BaseDataLoaderIter.__next__", _next)
@@ -56,38 +59,37 @@ def _init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any)
     original(loader, *args, **kwargs)
 
 
-def _describe(loader: Any) -> dict[str, Any] | None:
+def _follow(loader: Any) -> Followed | None:
     """One record per loader. A loader that is built anew each epoch still counts as one."""
     lines = _built_at.get(loader) or places.callers()[:3]
     context = loader.multiprocessing_context
-    settings = {
-        "num_workers": loader.num_workers,
-        "batch_size": loader.batch_size,
-        "persistent": loader.persistent_workers,
-        "method_origin": "multiprocessing_context" if context else process.method_origin(),
-    }
-    key = (os.getpid(), *lines, id(loader.dataset), id(context), *settings.values())
+    origin = "multiprocessing_context" if context else process.method_origin()
+    settings = (loader.num_workers, loader.batch_size, loader.persistent_workers, origin)
+    key = (os.getpid(), *lines, id(loader.dataset), id(context), *settings)
     if key not in _loaders and len(_loaders) < MOST_LOADERS:
         stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
-        _loaders[key] = described = {
-            **settings,
-            "loader": len(_loaders),
-            "epochs": 0,
-            "lines": lines,
-            "dataset": type(loader.dataset).__name__,
-            "stream": stream,
-            "length": None if stream else survey.size(loader.dataset),
-            "own_ids": not WATCHING and getattr(loader.collate_fn, "lists_sample_ids", False),
-            "threads": sys.modules["torch"].get_num_threads(),
-            "expected_batches": None,
-            "default_method": _default_method(),
-            "rank_variable": os.environ.get("RANK"),
-        }
+        about = events.Loader(
+            loader=len(_loaders),
+            lines=lines,
+            num_workers=int(loader.num_workers),
+            batch_size=loader.batch_size and int(loader.batch_size),
+            persistent=bool(loader.persistent_workers),
+            method_origin=origin,
+            default_method=_default_method(),
+            dataset=type(loader.dataset).__name__,
+            stream=stream,
+            length=None if stream else survey.size(loader.dataset),
+            own_ids=not WATCHING and own_job.lists_sample_ids(loader),
+            threads=sys.modules["torch"].get_num_threads(),
+            rank_variable=os.environ.get("RANK"),
+        )
+        _loaders[key] = Followed(about)
         with guard:
-            described.update(survey.dataset(loader))
+            survey.dataset(loader, about)
         with guard:
-            described.update({} if stream else survey.sampler(loader))
-        emit("loader", **described)
+            if not stream:
+                survey.sampler(loader, about)
+        emit(about)
     return _loaders.get(key)
 
 
@@ -102,9 +104,8 @@ def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
         if loader._iterator is not None and (earlier := _epoch_of(loader._iterator)):
             earlier.end()
         in_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
-        if not in_worker and (described := _describe(loader)):
-            epoch = Epoch(described["loader"], described["epochs"], described)
-            described["epochs"] += 1
+        if not in_worker and (followed := _follow(loader)):
+            epoch = Epoch(followed)
     if epoch is None:
         return original(loader)
     outer = starting.epoch, starting.loader
@@ -119,7 +120,7 @@ def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
     with guard:
         workers = getattr(iterator, "_workers", [])
         epoch.workers = [worker.pid for worker in workers]
-        emit("iter", **epoch.key, began=epoch.began, workers=epoch.workers)
+        emit(events.IterReturned(*epoch.key, began=epoch.began, workers=epoch.workers))
         iterator._labkit_epoch = epoch
         if not workers:
             weakref.finalize(iterator, epoch.end)
@@ -130,7 +131,7 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
     epoch = _epoch_of(iterator)
     if epoch is None or epoch.ended:
         return original(iterator)
-    epoch.asked = time.time()
+    epoch.asked, epoch.fetching = time.time(), True
     try:
         batch = original(iterator)
     except StopIteration:
@@ -139,13 +140,15 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
     except Exception as error:
         errors.record(error, "next")
         raise
+    finally:
+        epoch.fetching = False
     with guard:
         epoch.batch_given(batch, time.time())
     return batch
 
 
-def _next_index(original: Callable[[Any], Any], iterator: Any) -> Any:
-    index = original(iterator)
+def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    index = original(iterator, *args, **kwargs)
     with guard:
         if epoch := starting.epoch or _epoch_of(iterator):
             epoch.index_drawn(index)
@@ -157,28 +160,31 @@ def _received(iterator: Any, data: Any, worker: int = -1) -> None:
         epoch.last_worker = worker
 
 
-def _retire_worker(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+def _retire_worker(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     """A stream's workers stop one by one, so its epoch is measured before the first goes."""
     with guard:
-        ran_out = sys._getframe(2).f_code.co_name == "_next_data"  # Otherwise the worker has died.
-        if (epoch := _epoch_of(iterator)) and ran_out and not iterator._shutdown:
+        epoch = _epoch_of(iterator)
+        # A worker that has run out is alive. One that has died is retired here too.
+        if epoch and not epoch.stopping and iterator._workers[args[0]].is_alive():
             epoch.measure()
-    original(iterator, *args, **kwargs)
+    return original(iterator, *args, **kwargs)
 
 
-def _shutdown(original: Callable[[Any], None], iterator: Any) -> None:
+def _shutdown(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     epoch = _epoch_of(iterator)
-    if epoch is None or iterator._shutdown or epoch.pid != os.getpid():
-        return original(iterator)
+    if epoch is None or epoch.stopping or epoch.pid != os.getpid():
+        return original(iterator, *args, **kwargs)
+    epoch.stopping = True
     with guard:
         # The caller is the last `next` of the epoch, or else the script dropped the iterator.
-        epoch.end(exhausted=sys._getframe(2).f_code.co_name == "_next_data")
+        epoch.end(exhausted=epoch.fetching)
         if epoch.batches > 1:
             epoch.measure()
     began = time.time()
-    original(iterator)
+    result = original(iterator, *args, **kwargs)
     with guard:
-        emit("shutdown", **epoch.key, seconds=time.time() - began)
+        emit(events.Shutdown(*epoch.key, seconds=time.time() - began))
+    return result
 
 
 def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
@@ -187,18 +193,17 @@ def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
         return original(worker)
     starting.pickled = None
     with guard:
-        emit("starting_worker", **epoch.key, worker=len(epoch.workers))
+        emit(events.StartingWorker(*epoch.key, worker=len(epoch.workers)))
     began = time.time()
     try:
         original(worker)
-    except BrokenPipeError as error:  # Nobody is left to read the pickle.
-        errors.record(error, "starting", cause="worker-gone")
+    except BrokenPipeError as error:
+        errors.record(error, "starting")
         raise
     with guard:
         pickled, size = starting.pickled or (began, None)
-        emit(
-            "worker",
-            **epoch.key,
+        started = events.WorkerStarted(
+            *epoch.key,
             worker=len(epoch.workers),
             worker_pid=worker.pid,
             start_method=type(worker._popen).method,
@@ -206,6 +211,7 @@ def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
             pickled=pickled,
             pickle_bytes=size,
         )
+        emit(started)
         epoch.workers.append(worker.pid)
 
 
@@ -215,8 +221,7 @@ def _pickle(original: Callable[..., None], value: Any, file: Any, *args: Any, **
     try:
         original(value, file, *args, **kw)
     except Exception as error:
-        with guard:
-            errors.record(error, "pickling", **survey.unpicklable(survey.parts(starting.loader)))
+        errors.record(error, "pickling", starting.loader)
         raise
     with guard:  # On Windows the file is a pipe, which has no position.
         starting.pickled = time.time(), file.tell() if os.name != "nt" else None

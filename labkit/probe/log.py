@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -9,6 +10,8 @@ import time
 import traceback
 from types import TracebackType
 from typing import Any
+
+from .events import Error, Event, ProbeFault
 
 RUN = os.environ.get("LABKIT_RUN", "")
 SCRATCH = os.environ.get("LABKIT_SCRATCH", "")
@@ -41,11 +44,11 @@ def size() -> int:
     return status.st_size
 
 
-def emit(event: str, **fields: Any) -> bool:
+def emit(event: Event, t: float | None = None) -> bool:
     """Append one event in one write. Returns whether there was room for it."""
-    if size() > (LIMIT_BYTES if event == "error" else FULL_BYTES):
+    if size() > (LIMIT_BYTES if isinstance(event, Error) else FULL_BYTES):
         return False
-    record = {"event": event, "pid": os.getpid(), "t": time.time(), **fields}
+    record = event.record(os.getpid(), t or time.time())
     os.write(_descriptor, json.dumps(record, separators=(",", ":")).encode() + b"\n")
     return True
 
@@ -65,15 +68,15 @@ class _Guard:
         handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
         if any(frame.f_code in handlers for frame, _ in frames):
             return False  # The script's own signal handler raised it while the probe was running.
+        frame, line = frames[-1]
+        self.note(type(error).__name__, f"{os.path.basename(frame.f_code.co_filename)}:{line}")
+        return True
+
+    def note(self, kind: str, where: str) -> None:
         self.faults += 1
         if self.faults <= 3:
-            frame, line = frames[-1]
-            where = f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-            try:
-                emit("probe_fault", type=type(error).__name__, where=where)
-            except OSError:
-                return True
-        return True
+            with contextlib.suppress(OSError):
+                emit(ProbeFault(type=kind, where=where))
 
 
 guard = _Guard()

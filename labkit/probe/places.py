@@ -8,16 +8,17 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+from . import own_job
+
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_JOB = os.path.join(_PACKAGE, "job", "")
 _CYTHON = (".pyx", ".pxi", ".pxd")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def is_users(file: str) -> bool:
     """Whether a file is the user's. An experiment's job counts, except for its device helpers."""
-    if file.startswith(_JOB):
-        return os.path.basename(file) != "gpu.py"
+    if file.startswith(own_job.FOLDER):
+        return file != own_job.DEVICE_FILE
     # A frame of a library's Cython code, as in CuPy or pandas, has no folder to tell it by.
     installed = "site-packages" in file or "dist-packages" in file or file.endswith(_CYTHON)
     return not (installed or file.startswith(("<", _STANDARD_LIBRARY, _PACKAGE + os.sep)))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import places
+from . import events, own_job, places
 from .hooks import after_call, after_import, wrap
 from .log import emit, guard
 
@@ -19,8 +19,8 @@ KNOWN_VARIABLES = (
     "CUDA_MODULE_LOADING",
 )  # fmt: skip
 
-# When this process passed each point of its start-up. A worker reports these with its first batch.
-stamps: dict[str, float] = {}
+# When this process passed each point of its start-up. A worker reports these once it is ready.
+ready = events.WorkerReady(nth=0)
 _stages: set[str] = set()
 _method_origin = "the default of this platform and Python version"
 
@@ -48,7 +48,7 @@ def stage(name: str) -> None:
     _stages.add(name)
     with guard, open("/proc/self/status", "rb") as status:
         sizes = {w[0]: int(w[1]) for w in map(bytes.split, status) if w[-1:] == [b"kB"]}
-        emit("stage", stage=name, rss_kib=sizes[b"VmRSS:"], anonymous_kib=sizes.get(b"RssAnon:"))
+        emit(events.Stage(name, rss_kib=sizes[b"VmRSS:"], anonymous_kib=sizes.get(b"RssAnon:")))
 
 
 def method_origin() -> str:
@@ -58,13 +58,12 @@ def method_origin() -> str:
 
 def _born(forked: bool) -> None:
     with guard:
-        stamps.clear()
-        stamps["born"] = time.time()
-        emit("start", parent=os.getppid(), forked=forked)
+        ready.born, ready.imported, ready.unpickled = time.time(), None, None
+        emit(events.Started(parent=os.getppid(), forked=forked))
 
 
 def _imported(name: str | None) -> None:
-    stamps["imported"] = time.time()
+    ready.imported = time.time()
     if name:
         stage(name)
 
@@ -78,14 +77,14 @@ def _method_set(_: Any, method: str | None, force: bool = False) -> None:
 def _bootstrap(original: Callable[..., Any], process: Any, *args: Any, **kwargs: Any) -> Any:
     global _method_origin
     with guard:
-        stamps["unpickled"] = time.time()
+        ready.unpickled = time.time()
         target = getattr(process._target, "__module__", None)
         if target == "torch.multiprocessing.spawn":
             _method_origin = "inherited from torch.multiprocessing.spawn, which started this rank"
         elif process._start_method:
             _method_origin = "inherited from the way this process was itself started"
-        if target == "labkit.job.producer":
-            emit("producer")
+        if target == own_job.PRODUCER:
+            emit(events.BecameProducer())
         if process._start_method == "spawn":
             stage("unpickled arguments")
     return original(process, *args, **kwargs)
@@ -94,11 +93,11 @@ def _bootstrap(original: Callable[..., Any], process: Any, *args: Any, **kwargs:
 def _joined_group(group: Any) -> None:
     if group is not None:
         known = {name: os.environ[name] for name in KNOWN_VARIABLES if name in os.environ}
-        emit("rank", rank=group.rank(), world_size=group.size(), environment=known)
+        emit(events.JoinedGroup(rank=group.rank(), world_size=group.size(), environment=known))
 
 
 def _wrapped_model(*_: Any, **__: Any) -> None:
-    emit("ddp")
+    emit(events.WrappedModel())
     stage("model")
 
 
@@ -109,4 +108,4 @@ def _make_optimizer(original: Callable[..., None], *args: Any, **kwargs: Any) ->
 
 
 def _entered_join(_: Any) -> None:
-    emit("join")
+    emit(events.EnteredJoin())

@@ -49,8 +49,7 @@ class SampleLog:
             if not old[spot] % self.stride:
                 self.rows += old[spot : spot + 2]
 
-    def fields(self) -> dict[str, Any]:
+    def packed(self) -> str | None:
         if not self.keep_ids or sys.byteorder != "little":
-            return {"order": self.order}
-        packed = base64.b64encode(zlib.compress(self.rows, 1)).decode()
-        return {"order": self.order, "stride": self.stride, "ids": packed}
+            return None
+        return base64.b64encode(zlib.compress(self.rows, 1)).decode()

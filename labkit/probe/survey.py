@@ -9,11 +9,18 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from . import places
+from . import events, own_job, places
 from .walk import ATOMS, BY_NAME, LONG, Node, attributes, is_a, length, names_used, walk
 
 PAGE = 4096
-_LIBRARIES = ("torch.", "accelerate.", "lightning", "pytorch_lightning.", "builtins", "labkit.job.")
+_LIBRARIES = (
+    "torch.",
+    "accelerate.",
+    "lightning",
+    "pytorch_lightning.",
+    "builtins",
+    own_job.MODULES,
+)
 
 
 def digest(value: Any) -> str:
@@ -31,40 +38,38 @@ def fingerprint(sample: Any) -> str | None:
     return digest(contents) if any(content is not None for content in contents) else None
 
 
-def dataset(loader: Any) -> dict[str, Any]:
+def dataset(loader: Any, about: events.Loader) -> None:
     """Where a dataset keeps its memory, and enough to tell whether two ranks have the same one."""
-    holders: dict[str, dict[str, Any]] = {}
+    objects: dict[str, tuple[events.LargeObject, list[Any]]] = {}
     contents, on_gpu, counted = [], [], set()
     nodes = list(walk(parts(loader)))
     for node in nodes:
-        value, path = node.value, node.holder or node.path
-        if is_a(value, "labkit.job.gpu", "StandInTensor") or (_is_tensor(value) and value.is_cuda):
+        value, path = node.value, node.container or node.path
+        if is_a(value, *own_job.DEVICE_TENSOR) or (_is_tensor(value) and value.is_cuda):
             on_gpu += [path] if node.pickled else []
             continue
         address, size = _buffer(value)
         mapped = _mapped_file(address) if size >= 2**20 else None
         content = (mapped, size) if mapped else _content(value)
         contents.append(content)
-        held = holders.setdefault(path, _holder(node))
-        held["contents"].append(content)
+        held, inside = objects.setdefault(path, (_empty(node), []))
+        inside.append(content)
         # Only the pages with reference counts are copied on read, and a large buffer has none.
         held["object_bytes"] += node.weight * (_own_size(value) + (size if size < PAGE else 0))
         if size >= PAGE and not mapped and address not in counted:
             counted.add(address)
             held["buffer_bytes"] += node.weight * size
-    for held in holders.values():
-        held["digest"] = digest(held.pop("contents"))
-    large = [held for held in holders.values() if _bytes(held) >= 2**20]
-    return {
-        "holders": sorted(large, key=_bytes, reverse=True)[:5],
-        "digest": digest(contents),
-        "reads_rank": bool(_names(nodes) & {"get_rank", "environ", "getenv"}),
-        "gpu_tensors": on_gpu[:5],
-        "subset_of": _subset(loader.dataset),
-    }
+    for held, inside in objects.values():
+        held["digest"] = digest(inside)
+    large = [held for held, _ in objects.values() if _bytes(held) >= 2**20]
+    about.large_objects = sorted(large, key=_bytes, reverse=True)[:5]
+    about.digest = digest(contents)
+    about.reads_rank = bool(_names(nodes) & {"get_rank", "environ", "getenv"})
+    about.gpu_tensors = on_gpu[:5]
+    about.subset_of = _subset(loader.dataset)
 
 
-def sampler(loader: Any) -> dict[str, Any]:
+def sampler(loader: Any, about: events.Loader) -> None:
     """What the sampler and its wrappers promise: to shuffle, to cover the data, or to choose."""
     nodes = walk({"": loader._index_sampler}, budget=300, peek=0)
     objects = [n.value for n in nodes if n.pickled and not issubclass(type(n.value), ATOMS)]
@@ -74,19 +79,15 @@ def sampler(loader: Any) -> dict[str, Any]:
     # Another sampler's __len__ may draw random numbers or take long, so it is left alone.
     known = all(type(link).__module__.startswith(_LIBRARIES) for link in chain)
     random = any(is_a(o, "torch.utils.data", "RandomSampler", "SubsetRandomSampler") for o in chain)
-    return {
-        "samplers": [type(link).__name__ for link in chain],
-        "shuffles": random or any(own.get("shuffle") is True for own in fields),
-        "draws": any("replacement" in own and own["replacement"] is True for own in fields),
-        "chooses": any(
-            is_a(o, "torch.utils.data", "SubsetRandomSampler", "WeightedRandomSampler")
-            for o in chain
-        ),
-        "drops_last": any(own.get("drop_last") is True for own in fields),
-        "replicas": split.num_replicas if split is not None else None,
-        "split_length": len(split.dataset) if split is not None else None,
-        "expected_batches": size(loader._index_sampler) if known else None,
-    }
+    choosers = ("SubsetRandomSampler", "WeightedRandomSampler")
+    about.samplers = [type(link).__name__ for link in chain]
+    about.shuffles = random or any(own.get("shuffle") is True for own in fields)
+    about.draws = any(own.get("replacement") is True for own in fields)
+    about.chooses = any(is_a(link, "torch.utils.data", *choosers) for link in chain)
+    about.drops_last = any(own.get("drop_last") is True for own in fields)
+    if split is not None:
+        about.replicas, about.split_length = int(split.num_replicas), len(split.dataset)
+    about.expected_batches = size(loader._index_sampler) if known else None
 
 
 def size(value: Any) -> int | None:
@@ -96,9 +97,9 @@ def size(value: Any) -> int | None:
         return None
 
 
-def unpicklable(roots: dict[str, Any]) -> dict[str, Any]:
-    """The first object that pickle refuses: its path, its kind and where it was defined."""
-    for node in walk(roots):
+def unpicklable(loader: Any) -> tuple[str, str, str | None] | None:
+    """The first object that pickle refuses: its path, its name and where it was defined."""
+    for node in walk(parts(loader)):
         value, kind = node.value, type(node.value)
         if not node.pickled or issubclass(kind, ATOMS) or _buffer(value)[1]:
             continue
@@ -110,10 +111,10 @@ def unpicklable(roots: dict[str, Any]) -> dict[str, Any]:
         except Exception:
             if kind is types.FunctionType:
                 where = places.name(value.__code__.co_filename, value.__code__.co_firstlineno)
-                return {"path": node.path, "culprit": value.__qualname__, "defined": where}
+                return node.path, value.__qualname__, where
             if kind is not types.MethodType and kind.__name__ != "partial":
-                return {"path": node.path, "culprit": kind.__qualname__}
-    return {}
+                return node.path, kind.__qualname__, None
+    return None
 
 
 def _names(nodes: Iterable[Node]) -> set[str]:
@@ -129,20 +130,20 @@ def _is_tensor(value: Any) -> bool:
     return is_a(value, "torch", "Tensor")
 
 
-def _holder(node: Node) -> dict[str, Any]:
+def _empty(node: Node) -> events.LargeObject:
     return {
-        "path": node.holder or node.path,
+        "path": node.container or node.path,
         "type": type(node.value).__name__,
         "items": length(node.value),
         "pickled": node.pickled,
         "object_bytes": 0.0,
         "buffer_bytes": 0.0,
-        "contents": [],
+        "digest": "",
     }
 
 
-def _bytes(holder: dict[str, Any]) -> float:
-    return holder["object_bytes"] + holder["buffer_bytes"]
+def _bytes(held: events.LargeObject) -> float:
+    return held["object_bytes"] + held["buffer_bytes"]
 
 
 def _own_size(value: Any) -> int:
@@ -191,7 +192,7 @@ def _content(value: Any) -> Any:
     return length(value)
 
 
-def _subset(data: Any) -> dict[str, Any] | None:
+def _subset(data: Any) -> events.Subset | None:
     if not is_a(data, "torch.utils.data", "Subset"):
         return None
     return {"length": size(data.dataset), "indices": fingerprint(data.indices)}

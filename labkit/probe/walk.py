@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from . import own_job
 from .places import is_users
 
 LONG = 64
@@ -27,7 +28,7 @@ class Node(NamedTuple):
     path: str
     value: Any
     weight: float = 1.0  # How many objects this one stands for.
-    holder: str | None = None  # The path of the outermost long container around it.
+    container: str | None = None  # The path of the outermost long container around it.
     pickled: bool = True  # False for what is reached through a global or a closure.
 
 
@@ -112,7 +113,7 @@ def _children(node: Node, peek: int) -> Iterator[Node]:
         inner = node
         if count > LONG and peek:
             inner = node._replace(
-                weight=node.weight * count / peek, holder=node.holder or node.path
+                weight=node.weight * count / peek, container=node.container or node.path
             )
         for step, item in _items(value, count, peek):
             yield inner._replace(path=node.path + step, value=item)
@@ -128,8 +129,7 @@ def _children(node: Node, peek: int) -> Iterator[Node]:
             yield node._replace(value=getattr(block.values, "_ndarray", block.values))
     elif not issubclass(kind, BY_NAME) and not is_a(value, "logging", "Logger"):
         for name, field in attributes(value).items():
-            # An experiment wraps a learner's dataset, and the wrapper is no part of their paths.
-            wrapped = name == "own" and is_a(value, "labkit.job.datasets", "Own")
+            wrapped = name == own_job.WRAPPED and is_a(value, *own_job.WRAPPER)
             yield node._replace(path=node.path if wrapped else f"{node.path}.{name}", value=field)
         for owner in kind.__mro__:
             if _is_users_class(owner):

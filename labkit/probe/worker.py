@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, process
+from . import cuda, events, process
 from .hooks import after_call, wrap
 from .loader import MODULE, starting
 from .log import emit, guard
@@ -18,7 +18,7 @@ from .survey import digest, fingerprint, parts
 from .walk import Node, is_a, names_used, walk
 
 # How many samples are fingerprinted per pass, and over how many batches state is followed.
-STREAM_PRINTS, INDEXED_PRINTS, STATE_FETCHES = 128, 8, 4
+STREAM_SAMPLES, INDEXED_SAMPLES, STATE_FETCHES = 128, 8, 4
 _RESEEDS = {"seed", "manual_seed", "set_state", "setstate", "default_rng", "RandomState", "Random"}
 _REORDERS = {"shuffle", "permutation", "randperm", "randrange", "pop"}
 
@@ -39,22 +39,24 @@ def install() -> None:
 class _Reader:
     """Follows the first batches of one pass over the dataset."""
 
-    def __init__(self, fetcher: Any, key: dict[str, int], in_worker: bool) -> None:
-        self.key, self.in_worker = key, in_worker
+    def __init__(self, fetcher: Any, key: tuple[int, int] | None = None) -> None:
+        """`key` is the loader and epoch of a rank that reads for itself. A worker has none."""
+        self.key, self.nth = key, _passes - 1
+        self.in_worker = in_worker = key is None
         self.collate, self.batched = fetcher.collate_fn, fetcher.auto_collation
         self.roots = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
         self.stream = hasattr(fetcher, "dataset_iter")
-        self.wanted = STREAM_PRINTS if self.stream else INDEXED_PRINTS
+        self.wanted = STREAM_SAMPLES if self.stream else INDEXED_SAMPLES
         self.fetches = 0
-        self.prints: list[str | None] = []
+        self.fingerprints: list[str | None] = []
         self.states: list[dict[str, Any]] = []
         self.nodes = _look(self.roots) if in_worker else []
         self.note_state()
 
-    def collate_and_print(self, samples: Any) -> Any:
+    def fingerprint_and_collate(self, samples: Any) -> Any:
         with guard:
             first = samples[: self.wanted] if self.batched and type(samples) is list else [samples]
-            self.prints += map(fingerprint, first[: self.wanted])
+            self.fingerprints += map(fingerprint, first[: self.wanted])
             self.wanted -= len(first[: self.wanted])
         return self.collate(samples)
 
@@ -67,7 +69,7 @@ class _Reader:
     def fetched(self, index: Any, began: float, ended: bool) -> None:
         self.fetches += 1
         if self.fetches == 1 and self.in_worker:
-            emit("fetched", **self.key, began=began)
+            emit(events.FirstFetch(self.nth, began))
         if self.in_worker and (self.fetches == 1 or cuda.seen.unreported):
             cuda.report_contexts()
         if self.fetches <= STATE_FETCHES and self.in_worker and not ended:
@@ -75,10 +77,15 @@ class _Reader:
             if self.fetches in (1, STATE_FETCHES):
                 self._report_states()
         doubled = not self.fetches & (self.fetches - 1)
-        if self.prints and (doubled or ended or not self.wanted):
+        if self.fingerprints and (doubled or ended or not self.wanted):
             first = not self.stream and self.fetches == 1
-            emit("prints", **self.key, prints=self.prints, batch=digest(index) if first else None)
-            self.prints = []
+            event = events.FirstSamples(self.fingerprints, batch=digest(index) if first else None)
+            if self.key is None:
+                event.nth = self.nth
+            else:
+                event.loader, event.epoch = self.key
+            emit(event)
+            self.fingerprints = []
 
     def _report_states(self) -> None:
         names = {name for node in self.nodes for name in names_used(node.value)}
@@ -86,9 +93,8 @@ class _Reader:
         moved = {path: trail for path, trail in trails.items() if len(set(trail)) > 1}
         files = [n.path for n in self.nodes if n.path in moved and _is_file(n.value)]
         if moved:
-            emit(
-                "states",
-                **self.key,
+            states = events.States(
+                nth=self.nth,
                 generators={path: trail for path, trail in moved.items() if path not in files},
                 files=files,
                 reseeds=bool(names & _RESEEDS),
@@ -97,6 +103,7 @@ class _Reader:
                     is_a(n.value, "multiprocessing.synchronize", "SemLock") for n in self.nodes
                 ),
             )
+            emit(states)
 
 
 def _look(roots: dict[str, Any]) -> list[Node]:
@@ -127,32 +134,33 @@ def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     with guard:
         reader = None
         if sys.modules["torch.utils.data"].get_worker_info() is not None:
+            process.ready.nth = _passes
             _passes += 1
-            if emit("ready", nth=_passes - 1, **process.stamps):
-                reader = _Reader(fetcher, {"nth": _passes - 1}, in_worker=True)
-        elif starting.epoch is not None and starting.epoch.key["epoch"] < 2:
-            reader = _Reader(fetcher, starting.epoch.key, in_worker=False)
+            if emit(process.ready):
+                reader = _Reader(fetcher)
+        elif starting.epoch is not None and starting.epoch.number < 2:
+            reader = _Reader(fetcher, starting.epoch.key)
         if reader is not None:
-            fetcher._labkit_reader, fetcher.collate_fn = reader, reader.collate_and_print
+            fetcher._labkit_reader, fetcher.collate_fn = reader, reader.fingerprint_and_collate
     return fetcher
 
 
-def _fetch(original: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
+def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any) -> Any:
     reader = getattr(fetcher, "_labkit_reader", None)
     if reader is None:
-        batch = original(fetcher, index)
+        batch = original(fetcher, *args, **kwargs)
         if cuda.seen.unreported and _passes:  # A worker came to CUDA late in its epoch.
             cuda.report_contexts()
         return batch
     began, ended = time.time(), True
     try:
-        batch = original(fetcher, index)
+        batch = original(fetcher, *args, **kwargs)
         ended = False
         return batch
     finally:
         with guard:
-            reader.fetched(index, began, ended)
-        if reader.fetches >= (STREAM_PRINTS if reader.wanted else STATE_FETCHES):
+            reader.fetched(args[0], began, ended)
+        if reader.fetches >= (STREAM_SAMPLES if reader.wanted else STATE_FETCHES):
             fetcher._labkit_reader, fetcher.collate_fn = None, reader.collate
 
 
@@ -201,4 +209,4 @@ def _report_own_memory(*_: Any, **__: Any) -> None:
     """macOS shows a process's private memory to that process alone."""
     import psutil
 
-    emit("own_memory", uss_mib=psutil.Process().memory_full_info().uss / 2**20)
+    emit(events.OwnMemory(uss_mib=psutil.Process().memory_full_info().uss / 2**20))

@@ -1,9 +1,13 @@
 """The notebook widgets. Nothing else in labkit needs Jupyter."""
 
+from labkit.errors import MissingPackage
+
 try:
     import ipywidgets
 except ImportError as error:
-    raise ImportError("Widgets need Jupyter. Run `pip install jupyterlab ipywidgets`.") from error
+    raise MissingPackage(
+        "Widgets need Jupyter. Run `pip install jupyterlab ipywidgets`."
+    ) from error
 
 
 def keep_in_order(widget: ipywidgets.Widget) -> None:

@@ -2,20 +2,25 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 
-from labkit import display, machine, plot, runner, store
+from labkit import host, plot
+from labkit.analysis.results import Results
+from labkit.api.steps import Plan, execute, plan
+from labkit.errors import LabkitError
 from labkit.experiment import Experiment, check_name, parse_several
+from labkit.host import machine
 from labkit.launch import warm
 from labkit.launch.supervise import Control
-from labkit.results import Results
+from labkit.records.run import Run
+from labkit.text import counted
+from labkit.views import html, overview
 from labkit.widgets import keep_in_order
 from labkit.widgets.controls import Controls, look, row
-from labkit.words import counted
 
 COMMON = ("num_workers", "start_method", "ranks", "launcher", "dataset", "samples")
 Picture = Callable[..., Any]
@@ -31,7 +36,7 @@ def explorer(
     for name in show:
         check_name(name)
     start = experiment or Experiment(launcher=machine.quick_launcher(), samples=20_000)
-    if start.launcher == "warm" and machine.can_warm():
+    if start.launcher == "warm" and host.system.can_warm:
         threading.Thread(target=warm.start, daemon=True).start()  # While the learner reads.
     return Explorer(start, show, plots)
 
@@ -44,7 +49,7 @@ class Explorer(widgets.VBox):
         self.controls = Controls(experiment)
         self.sweep_workers = widgets.Text(value="0, 1, 2", **look("sweep workers"))
         self.sweep_methods = widgets.Text(
-            value=", ".join(machine.start_methods()), **look("sweep methods")
+            value=", ".join(host.system.start_methods()), **look("sweep methods")
         )
         self.buttons = {
             "Run": widgets.Button(description="Run", button_style="primary"),
@@ -101,33 +106,35 @@ class Explorer(widgets.VBox):
             experiment = self.controls.experiment()
             boxes = {"num_workers": self.sweep_workers, "start_method": self.sweep_methods}
             axes = {name: parse_several(name, box.value) for name, box in boxes.items() if sweeping}
-            steps = runner.plan(experiment, 1, axes)
-        except (ValueError, TypeError) as error:
-            self.status.value = display.error_html(str(error))
+            steps = plan(experiment, 1, axes)
+        except LabkitError as error:
+            self.status.value = html.error(str(error))
             return
         arguments = ", ".join([f"labkit.{experiment!r}", *(f"{k}={v!r}" for k, v in axes.items())])
-        self.call.value = display.pre(f"labkit.{'sweep' if sweeping else 'run'}({arguments})")
+        self.call.value = html.pre(f"labkit.{'sweep' if sweeping else 'run'}({arguments})")
         self._control = Control(on_update=self._show_live)
         self._set_busy(True)
         self._thread = threading.Thread(target=self._work, args=(steps,), daemon=True)
         self._thread.start()
 
-    def _work(self, steps: runner.Plan) -> None:
-        done: list[store.Run] = []
+    def _work(self, steps: Plan) -> None:
+        done: list[Run] = []
 
-        def add(run: store.Run) -> None:
+        def add(run: Run) -> None:
             done.append(run)
             self._show(self.results + Results([run]))
             self.status.value = f"Running {min(len(done) + 1, len(steps))} of {len(steps)}…"
 
         try:
             self.status.value = f"Running 1 of {len(steps)}…"
-            runner.execute(steps, None, self._control, on_run=add)
+            execute(steps, None, self._control, on_run=add)
             good = sum(run.meta["status"] == "ok" for run in done)
             word = "Cancelled" if self._control.cancel.is_set() else "Done"
-            self.status.value = f"<b>{word}:</b> {good} of {counted(len(steps), 'run')} succeeded."
-        except Exception as error:  # A thread's traceback would be lost: show it here.
-            self.status.value = display.error_html(f"{type(error).__name__}: {error}")
+            self.status.value = f"{word}: {good} of {counted(len(steps), 'run')} succeeded."
+        except (LabkitError, OSError) as error:
+            self.status.value = html.error(str(error))
+        except Exception:  # A thread's traceback would be lost: show it here.
+            self.status.value = html.error(traceback.format_exc())
         finally:
             self._set_busy(False)
 
@@ -135,18 +142,18 @@ class Explorer(widgets.VBox):
         for name, button in self.buttons.items():
             button.disabled = busy != (name == "Cancel")
 
-    def _show_live(self, run: store.Run) -> None:
+    def _show_live(self, run: Run) -> None:
         if time.time() > self._drawn + 0.5:
-            now = Results([store.Run(run.meta, run.events, run.memory[-1:])])
+            now = Results([Run(run.meta, run.events, run.memory[-1:])])
             heading = f"Live, {time.time() - run.meta['began']:.0f} s after the launch:"
-            self.live.value = escape(heading) + display.pre(display.tree(now, live=True))
+            self.live.value = html.pre(f"{heading}\n{overview.tree(now, live=True)}")
             self._drawn = time.time()
 
     def _show(self, results: Results) -> None:
         self.results = results
-        self.live.value = display.pre(display.tree(results[-1])) if len(results) else ""
-        cells = "<style>.labkit-explorer :is(td,th){padding:0 8px;text-align:right;line-height:1.6}</style>"
-        self.table.value = cells + display.as_html(results, with_tree=False) if len(results) else ""
+        self.live.value = html.pre(overview.tree(results[-1])) if len(results) else ""
+        table = overview.as_html(results, with_tree=False) if len(results) else ""
+        self.table.value = html.render("explorer_table", overview=table)
         for picture, image in self.images.items():
             image.value = plot.png(picture, results, (6.6, 4.4)) if len(results) else b""
             image.layout.display = None if len(results) else "none"

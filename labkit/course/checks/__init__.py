@@ -5,9 +5,8 @@ from typing import Any
 
 from labkit.course.checks import data, gpu, memory, speed, startup
 from labkit.course.checks.verdict import Judge, NotYet, Verdict
-from labkit.launch.limits import Unavailable
-from labkit.runner import RunWarning
-from labkit.words import nearest
+from labkit.errors import InvalidValue, RunWarning, Unavailable
+from labkit.text import nearest
 
 EXERCISES: dict[str, Judge] = {
     "six-workers": startup.six_workers,
@@ -32,7 +31,7 @@ EXERCISES: dict[str, Judge] = {
 
 def check(exercise: str, answer: Any) -> Verdict:
     if exercise not in EXERCISES:
-        raise ValueError(f"There is no exercise {exercise!r}. {nearest(exercise, EXERCISES)}")
+        raise InvalidValue(f"There is no exercise {exercise!r}. {nearest(exercise, EXERCISES)}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RunWarning)

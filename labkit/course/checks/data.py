@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import labkit
+from labkit.analysis.results import Results
 from labkit.course.checks.verdict import Criterion, NotYet, call, own_dataset, succeeded
-from labkit.results import Results
 
 
 def validation_share(answer: Any) -> Iterator[Criterion]:

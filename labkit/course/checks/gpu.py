@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from labkit.analysis.results import Results
 from labkit.course.checks.verdict import Criterion, measure, own_dataset, same_samples, settings
-from labkit.results import Results
 
 
 def _on_device(run: Results) -> str:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from labkit.analysis.results import Results
 from labkit.course.checks.verdict import (
     Criterion,
     a_number,
@@ -13,7 +14,6 @@ from labkit.course.checks.verdict import (
     same_samples,
 )
 from labkit.experiment import Experiment
-from labkit.results import Results
 
 
 @functools.cache

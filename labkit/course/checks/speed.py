@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import labkit
-from labkit import machine
+from labkit import host
 from labkit.course.checks.verdict import Criterion, NotYet, a_number, measure, settings, succeeded
-from labkit.course.lessons import adapt
+from labkit.course.launchers import adapt
 from labkit.experiment import Experiment
-from labkit.words import counted
+from labkit.text import counted
 
 
 def throughput(answer: Any) -> Iterator[Criterion]:
@@ -29,7 +29,7 @@ def fair_threads(answer: Any) -> Iterator[Criterion]:
         what = f"{counted(jobs, 'job')} of {ranks} ranks on {cores} cores"
         advice = "Share the cores among all ranks of all jobs. Round down, but never below 1."
         yield Criterion(what, yours, str(fair), yours == fair, advice)
-    cores = machine.cores()
+    cores = host.system.cores()
     threads = a_number(answer, cores, 2, 1)
     if not (threads >= 1 and threads.is_integer()):
         raise NotYet(

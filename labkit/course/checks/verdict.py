@@ -5,18 +5,19 @@ import numbers
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import labkit
-from labkit import display, machine
-from labkit.course.lessons import adapt
+from labkit import host
+from labkit.analysis.labels import number
+from labkit.analysis.results import Results
+from labkit.course.launchers import adapt
+from labkit.errors import LabkitError, Unavailable
 from labkit.experiment import Experiment
-from labkit.launch.limits import Unavailable
-from labkit.results import Results
+from labkit.views import html
 
 
 class Criterion(NamedTuple):
@@ -30,7 +31,7 @@ class Criterion(NamedTuple):
 Judge = Callable[[Any], Iterator[Criterion]]
 
 
-class NotYet(Exception):
+class NotYet(LabkitError):
     """The answer cannot be judged as it stands. The message says what to change."""
 
 
@@ -52,10 +53,7 @@ class Verdict:
         return f"Not yet. {advice}" if self.checked else f"Not checked on this machine. {advice}"
 
     def _rows(self) -> list[tuple[str, ...]]:
-        return [
-            ("✓" if c.met else "✗", c.what, display.number(c.yours), c.target)
-            for c in self.criteria
-        ]
+        return [("✓" if c.met else "✗", c.what, number(c.yours), c.target) for c in self.criteria]
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -63,14 +61,7 @@ class Verdict:
         )
 
     def _repr_html_(self) -> str:
-        rows = [("", "", "Yours", "Target"), *self._rows()] if self.criteria else []
-        cells = [
-            "".join(f'<td style="text-align:left">{escape(c)}</td>' for c in row) for row in rows
-        ]
-        table = "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
-        first, _, rest = self.message.partition("\n")
-        html = f"<b>{display.prose(first)}</b>{table}{display.pre(rest) if rest else ''}"
-        return display.box(display.GOOD if self.passed else display.NOTE, html)
+        return html.render("verdict", message=self.message, passed=self.passed, rows=self._rows())
 
 
 def measure(experiment: Experiment) -> Results:
@@ -90,7 +81,7 @@ def succeeded(results: Results) -> Results:
 
 
 def need_sharing() -> None:
-    if gaps := machine.memory_gaps():
+    if gaps := host.system.memory_gaps():
         raise Unavailable(f"The check needs PSS, and {gaps['pss']}.")
 
 

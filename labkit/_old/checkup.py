@@ -1,0 +1,1 @@
+from labkit.api.doctor import Checkup, Item, doctor

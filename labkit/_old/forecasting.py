@@ -1,0 +1,1 @@
+from labkit.api.forecast import Forecast, forecast

@@ -1,0 +1,2 @@
+from labkit.api.report import report
+from labkit.views.report import Report

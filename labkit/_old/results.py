@@ -1,0 +1,1 @@
+from labkit.analysis.results import Results, _Entry, load

@@ -1,0 +1,1 @@
+from labkit import RunWarning, last_results, run, run_together, sweep

@@ -1,0 +1,1 @@
+from labkit.records.run import Run

@@ -1,0 +1,1 @@
+from labkit.analysis.tables.columns import COLUMNS, MEASURES, MEMORY, PHASES

@@ -1,0 +1,1 @@
+from labkit.analysis.tables.trace import Trace

@@ -1,0 +1,1 @@
+from labkit.api.watch import watch

@@ -1,0 +1,1 @@
+"""Records to tables, tables to findings, and the `Results` that holds them."""

@@ -1,0 +1,45 @@
+"""The tables of one run, with the questions that several findings ask of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+from typing import TypeVar
+
+import pandas as pd
+
+from labkit.analysis.tables import Tables, columns, rows
+
+R = TypeVar("R")
+OfLoader = TypeVar(
+    "OfLoader", rows.Epoch, rows.Startup, rows.Worker, rows.Process, rows.Reader, rows.LargeObject
+)
+
+
+def grouped(found: Iterable[R], key: Callable[[R], Hashable]) -> list[list[R]]:
+    groups = defaultdict(list)
+    for row in found:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+class Evidence(Tables):
+    @property
+    def summary(self) -> rows.Summary:
+        return self.all(rows.Summary)[0]
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        return columns.frame("samples", map(vars, self.all(rows.SampleRead)))
+
+    def of(self, loader: rows.Loader, kind: type[OfLoader]) -> list[OfLoader]:
+        """A loader's rows, from every rank."""
+        return [row for row in self.all(kind) if row.loader == loader.loader]
+
+    def loaders(self) -> list[list[rows.Loader]]:
+        """Each loader, as the list of its copies on the ranks."""
+        outer = (row for row in self.all(rows.Loader) if row.role != "worker")
+        return grouped(outer, lambda row: row.loader)
+
+    def trains(self, loader: rows.Loader) -> bool:
+        """Whether gradients were on while the loader was read. Evaluation may repeat on purpose."""
+        return any(epoch.training for epoch in self.of(loader, rows.Epoch))

@@ -1,0 +1,105 @@
+"""Findings about host memory and the limits around it."""
+
+import statistics
+from collections.abc import Iterator
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import Found, finding
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.rows import Error, LargeObject, Loader, Moment, Process, Worker
+from labkit.probe.events import Cause
+from labkit.text import counted
+
+LESSON = "03_one_copy"
+LARGE_MIB = 16  # A dataset below this is not worth a word.
+WASTE_MIB = 64  # Copies that add up to less than this are only a note.
+IDLE_WORKER_MIB = 12  # What a forked worker makes private without reading anything.
+
+
+def _named(held: LargeObject) -> str:
+    items = f" of {held.items:,} items" if held.items else ""
+    return f"{held.path} ({held.type}{items})"
+
+
+@finding(
+    "dataset-copied-per-worker",
+    lesson=LESSON,
+    needs=[needs.workers, needs.private_memory],
+    fix="Keep the records in a labkit.SharedList, or the numbers in one tensor or mapped file.",
+)
+def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
+    for loader, *_ in evidence.loaders():
+        started = evidence.of(loader, Worker)
+        large = [held for held in evidence.of(loader, LargeObject) if held.pid == loader.pid]
+        measured = [
+            (worker.measured, worker.sizes.private_anon_mib)
+            for worker in evidence.of(loader, Process)
+            if worker.role == "worker" and worker.sizes.private_anon_mib is not None
+        ]
+        settled = [mib for moment, mib in measured if moment is Moment.END_OF_EPOCH]
+        if not (started and large and measured):
+            continue
+        private = statistics.median(settled or [mib for _, mib in measured])
+        if started[0].start_method == "fork":
+            held = max(large, key=lambda one: one.object_mib)
+            size, grown = held.object_mib, private - IDLE_WORKER_MIB
+            copied = min(size, grown) if grown > size / 4 or grown > 2 * WASTE_MIB else 0
+            cause = "Reading a Python object writes its reference count, which copies its page."
+        else:
+            held = large[0]
+            size = held.object_mib + held.buffer_mib
+            sent = not held.pickled or (started[0].pickle_bytes or 0) / 2**20 > size / 20
+            copied = size if sent and private > size / 2 else 0
+            how = "unpickles" if held.pickled else "builds, as it imports the script again,"
+            cause = f"Under {started[0].start_method}, each worker {how} a copy of its own."
+        if copied < LARGE_MIB:
+            continue
+        count = len([worker for worker in started if worker.epoch == started[0].epoch])
+        yield Found(
+            f"Each of {counted(count, 'worker')} holds {private:,.0f} MiB of private memory, with "
+            f"a copy of {_named(held)}, which takes about {size:,.0f} MiB. {cause}",
+            held.path,
+            problem=copied * count >= WASTE_MIB,
+        )
+
+
+@finding(
+    "dataset-copied-per-rank",
+    lesson=LESSON,
+    needs=[needs.all_of_several_ranks, needs.private_memory],
+    fix='Map it from a file, as with np.load(path, mmap_mode="r"), or use '
+    "labkit.SharedList.cached(path, build). The machine then holds it once.",
+)
+def copied_per_rank(evidence: Evidence) -> Iterator[Found]:
+    in_ranks = (held for held in evidence.all(LargeObject) if held.role == "rank")
+    for copies in grouped(in_ranks, lambda one: (one.host, one.digest, one.loader)):
+        held, ranks = copies[0], {copy.rank for copy in copies}
+        size = held.object_mib + held.buffer_mib
+        if len(ranks) < 2 or size * (len(ranks) - 1) < WASTE_MIB:
+            continue
+        # Ranks forked after the data was loaded share it, and then their heaps add up to less.
+        family = [p for p in evidence.all(Process) if p.host == held.host and p.rank in ranks]
+        present = [p for p in family if p.in_total] or [p for p in family if p.role == "rank"]
+        heaps = sum(p.heap_pss_mib or p.sizes.pss_mib or 0 for p in present)
+        if heaps > 0.9 * size * len(ranks):
+            yield Found(
+                f"{len(ranks)} ranks on {held.host} each hold the same {_named(held)} of about "
+                f"{size:,.0f} MiB. With their workers, their heaps take {heaps:,.0f} MiB.",
+                held.path,
+            )
+
+
+def _exhausted(evidence: Evidence, cause: Cause) -> Iterator[Found]:
+    for error in [e for e in evidence.all(Error) if e.cause == cause][:1]:
+        where = error.where or next((loader.where for loader in evidence.all(Loader)), None)
+        yield Found(f"A {error.role} exhausted {error.limit}.", where, fix=error.fix)
+
+
+@finding("shared-memory-full", lesson=LESSON, needs=[needs.workers], fix="Enlarge /dev/shm.")
+def shared_memory_full(evidence: Evidence) -> Iterator[Found]:
+    return _exhausted(evidence, "shared-memory")
+
+
+@finding("too-many-open-files", lesson=LESSON, needs=[], fix="Raise the limit with `ulimit -n`.")
+def too_many_open_files(evidence: Evidence) -> Iterator[Found]:
+    return _exhausted(evidence, "open-files")

@@ -1,0 +1,106 @@
+"""Findings about starting workers."""
+
+import statistics
+from collections.abc import Iterator
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import Found, finding
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.rows import Error, Startup
+from labkit.text import counted
+
+LESSON = "01_start_methods"
+SLOW_S = 0.5
+VERY_SLOW_S = 10.0
+
+
+@finding(
+    "missing-main-guard",
+    lesson=LESSON,
+    needs=[needs.workers],
+    fix='Move the code that trains under `if __name__ == "__main__":`.',
+)
+def missing_main_guard(evidence: Evidence) -> Iterator[Found]:
+    for error in [e for e in evidence.all(Error) if e.cause == "main-guard"][:1]:
+        yield Found(
+            "A new process imported the script again and tried to start processes of its own.",
+            error.where,
+        )
+
+
+@finding(
+    "unpicklable",
+    lesson=LESSON,
+    needs=[needs.workers],
+    fix="Define functions and classes at the top level of a module. Make files, locks and "
+    "connections in the worker, on first use.",
+)
+def unpicklable(evidence: Evidence) -> Iterator[Found]:
+    errors = evidence.all(Error)
+    for error in [e for e in errors if e.during == "pickling"][:1]:
+        culprit = f"{error.path} ({error.culprit})" if error.path else "Something in the loader"
+        yield Found(
+            f"{culprit} cannot be pickled, so it cannot reach a worker that is not forked.",
+            error.defined or error.path or error.where,
+        )
+    for error in [
+        e for e in errors if e.during == "sending" and e.role == "worker" and not e.cause
+    ][:1]:
+        yield Found(
+            f"Worker {error.worker} could not pickle a batch, and its rank waits for it in vain.",
+            "collate_fn",
+            fix="Return only tensors, arrays and plain Python values from the dataset and collate_fn.",
+        )
+
+
+@finding(
+    "slow-worker-start", lesson=LESSON, needs=[needs.workers], fix="Make worker_init_fn quicker."
+)
+def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
+    for loader, *_ in evidence.loaders():
+        starts = [start for start in evidence.of(loader, Startup) if start.workers_started]
+        epochs = [max(ranks, key=_start_s) for ranks in grouped(starts, lambda s: s.epoch)]
+        # A forkserver's first start is paid once, so later epochs are the ones to judge.
+        judged = epochs[1:] or epochs
+        if not judged or (seconds := statistics.median(map(_start_s, judged))) < SLOW_S:
+            continue
+        start, run = judged[0], evidence.summary
+        # A fork is slow only on a crowded machine, unless worker_init_fn takes the time.
+        if start.start_method == "fork" and (start.phases.init_s or 0) < SLOW_S:
+            continue
+        unsure = start.start_method == "fork" and (run.busy or run.jobs_at_once > 1)
+        origin = loader.method_origin
+        origin = "the loader's own setting" if origin == "multiprocessing_context" else origin
+        size = (
+            f" Its pickle is {start.pickle_bytes / 2**20:,.1f} MiB." if start.pickle_bytes else ""
+        )
+        repeated = len(epochs) > 1
+        costly = repeated or (seconds > VERY_SLOW_S and not loader.persistent)
+        fixes = [] if loader.persistent else ["Set persistent_workers=True, to pay this once."]
+        if start.start_method != "fork":
+            fixes.append('On Linux, multiprocessing_context="fork" skips imports and pickling.')
+        if (start.pickle_bytes or 0) > 2**20:
+            fixes.append("A dataset kept in a labkit.SharedList pickles to a few hundred bytes.")
+        yield Found(
+            f"Starting {counted(start.workers_started, 'worker')} took {seconds:.1f} s"
+            f"{', again in every epoch' if repeated else ''}. The start method is "
+            f"{start.start_method}: {origin}. A worker spent {_spent(start)}.{size}",
+            loader.where,
+            problem=costly and not unsure,
+            fix=" ".join(fixes),
+        )
+
+
+def _start_s(start: Startup) -> float:
+    """The wait for the first batch, less the time that reading it took."""
+    return (start.first_batch_s or start.iter_s) - (start.phases.first_fetch_s or 0)
+
+
+def _spent(start: Startup) -> str:
+    phases = [
+        (start.phases.pickle_s, "pickling"),
+        ((start.phases.interpreter_s or 0) + (start.phases.import_s or 0), "importing"),
+        (start.phases.unpickle_s, "unpickling"),
+        (start.phases.init_s, "in worker_init_fn"),
+    ]
+    return ", ".join(f"{s:.1f} s {name}" for s, name in phases if s and s >= 0.05) or "it waiting"

@@ -1,0 +1,68 @@
+"""The table of exceptions, and the text that says why a run failed."""
+
+from collections.abc import Iterator
+
+from labkit.analysis.tables import rows
+from labkit.analysis.tables.trace import Trace
+from labkit.probe import events
+
+WORKER_GONE = (
+    "A worker ended without an error of its own. It was killed, perhaps for lack of memory, or it "
+    "crashed."
+)
+
+
+def errors(trace: Trace) -> Iterator[rows.Error]:
+    """Exceptions, the likeliest cause first: a rank that lost its peer is only a witness."""
+    for event in sorted(trace.all(events.Error), key=lambda e: (e.cause == "peer", e.t)):
+        limit, fix = _exhausted(event)
+        yield rows.Error(
+            **trace.identity(event.pid),
+            worker=trace.who(event.pid).worker,
+            during=event.during,
+            cause=event.cause,
+            where=event.where,
+            text=event.text,
+            limit=limit,
+            fix=fix,
+            path=event.path,
+            culprit=event.culprit,
+            defined=event.defined,
+        )
+
+
+def _exhausted(error: events.Error) -> tuple[str, str] | tuple[None, None]:
+    """The limit that an error ran into, and what to do about it."""
+    if error.cause == "open-files":
+        files = error.open_file_limit
+        return f"the limit of {files or 'this system on'} open files", (
+            "Each tensor that passes between processes holds a file open. Keep one large "
+            "tensor in a dataset, not many small ones, and keep batch.clone(), not the batch. "
+            f"Or raise the limit with `ulimit -n {max(4096, 4 * (files or 0))}`."
+        )
+    if error.cause == "shared-memory":
+        size = error.shared_memory_mib
+        return f"the {size:,.0f} MiB of shared memory in /dev/shm" if size else "shared memory", (
+            "Lower batch_size, num_workers or prefetch_factor, or enlarge /dev/shm "
+            "(in Docker: --shm-size=2g)."
+        )
+    if error.cause == "disk":
+        return "the space on a disk", "Free some space, or set TMPDIR to another disk."
+    return None, None
+
+
+def failure(trace: Trace) -> str | None:
+    meta = trace.meta
+    if meta["status"] in ("ok", "running"):
+        return None
+    parts = [meta.get("error")]
+    first = next(errors(trace), None) if meta["status"] == "failed" else None
+    if first:
+        parts.append(first.text.rstrip())
+        parts.append(first.limit and f"The run exhausted {first.limit}. {first.fix}")
+        parts.append(WORKER_GONE if first.cause == "worker-gone" else None)
+    elif not meta.get("error"):
+        code = meta.get("exit_code") or 0
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        parts += [trace.run.output[-4000:].strip(), f"The command {ending}."]
+    return "\n".join(filter(None, parts))

@@ -1,0 +1,191 @@
+"""Sorts a run's events: which process is which, and what happened in each epoch."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypedDict, TypeVar
+
+from labkit.analysis.tables.rows import Role
+from labkit.probe import events
+from labkit.records.run import NODE, Run, Sample, typed
+
+E = TypeVar("E", bound=events.Event)
+_RENAMED = {stored: name for name, stored in events.STORED_AS.items()}
+
+
+@dataclass
+class Who:
+    """Here a pid is unique to its node, as in the events. In a table's row it is the plain one."""
+
+    pid: int
+    parent: int | None = None
+    role: Role = "helper"
+    rank: int | None = None
+    worker: int | None = None
+    loader: int | None = None
+    epoch: int | None = None
+
+
+@dataclass
+class Pass:
+    """One process's epoch of one loader."""
+
+    who: Who
+    loader: int
+    number: int
+    iter: events.IterReturned
+    state: events.EpochState | None = None
+    progress: events.Progress | None = None
+    """The latest counts: the state's, or later ones if the epoch never ended."""
+    shutdown_s: float | None = None
+
+
+class Identity(TypedDict):
+    """The columns that say whose row it is."""
+
+    pid: int
+    host: str
+    role: Role
+    rank: int | None
+
+
+class Trace:
+    def __init__(self, run: Run) -> None:
+        self.run, self.meta = run, run.meta
+        self._events: defaultdict[type, list[Any]] = defaultdict(list)
+        for record in run.events:
+            if kind := events.KINDS.get(str(record["event"])):
+                named = {_RENAMED.get(key, key): value for key, value in record.items()}
+                self._events[kind].append(typed(named, kind, run.id))
+
+    def all(self, kind: type[E]) -> list[E]:
+        return self._events[kind]
+
+    def by_pid(self, kind: type[E]) -> dict[int, E]:
+        """Each process's first event of a kind."""
+        return {event.pid: event for event in reversed(self.all(kind))}
+
+    def who(self, pid: int) -> Who:
+        return self.processes.get(pid) or Who(pid)
+
+    def identity(self, pid: int) -> Identity:
+        who, machine = self.who(pid), self.run.machines[pid // NODE]
+        return Identity(pid=pid % NODE, host=machine["host"], role=who.role, rank=who.rank)
+
+    @cached_property
+    def loaders(self) -> dict[tuple[int, int], events.Loader]:
+        """Loaders by process and its own number for them. `loader` is the same on every rank."""
+        numbers: dict[Any, int] = {}
+        seen: Counter[Any] = Counter()
+        loaders = {}
+        for event in self.all(events.Loader):
+            lines = tuple(line.replace("\\", "/").rpartition("/")[2] for line in event.lines)
+            seen[event.pid, lines] += 1
+            number = numbers.setdefault((lines, seen[event.pid, lines]), len(numbers))
+            loaders[event.pid, event.loader] = renumbered = replace(event, loader=number)
+            renumbered.pid, renumbered.t = event.pid, event.t
+        return loaders
+
+    def loader_number(self, pid: int, own: int) -> int:
+        """From a process's own number for a loader to the one that all ranks share."""
+        return self.loaders[pid, own].loader if (pid, own) in self.loaders else own
+
+    @cached_property
+    def _ranks(self) -> dict[int, int]:
+        ranks = {}
+        for event in self.all(events.Loader):
+            text = event.rank_variable or ""
+            ranks[event.pid] = int(text) if text.isdigit() else 0
+        ranks |= {event.pid: event.rank for event in self.all(events.JoinedGroup)}
+        producers = self.by_pid(events.BecameProducer)
+        return {pid: rank for pid, rank in ranks.items() if pid not in producers}
+
+    @cached_property
+    def processes(self) -> dict[int, Who]:
+        parents = {event.pid: event.parent for event in self.all(events.Started)}
+        kinds = {}
+        for sample in self.run.memory:
+            for text, (kind, parent) in sample.get("kinds", {}).items():
+                kinds[int(text)] = kind
+                parents.setdefault(int(text), parent)
+        found = {pid: Who(pid, of, rank=self._ranks.get(of)) for pid, of in parents.items()}
+
+        def label(pid: int, role: Role, rank: int | None) -> Who:
+            who = found.setdefault(pid, Who(pid))
+            who.role, who.rank = role, rank
+            return who
+
+        def label_worker(pid: int, event: events.WorkerStarted | events.StartingWorker) -> None:
+            who = label(pid, "worker", self._ranks.get(event.pid))
+            who.worker, who.epoch = event.worker, event.epoch
+            who.loader = self.loader_number(event.pid, event.loader)
+
+        for pid, parent in parents.items():
+            if kinds.get(pid) == "forkserver" and kinds.get(parent) != "forkserver":
+                found[pid].role = "forkserver"
+            elif parent not in parents and kinds.get(pid) != "helper":
+                label(pid, "launcher", None)
+        for pid in self._ranks:
+            above = parents.get(pid)
+            for _ in range(20):
+                if above is not None and above in parents and found[above].role == "helper":
+                    found[above].role = "launcher"
+                above = parents.get(above) if above is not None else None
+        for pid, rank in self._ranks.items():
+            label(pid, "rank", rank)
+        for pid in self.by_pid(events.BecameProducer):
+            label(pid, "producer", None)
+        for event in self.all(events.WorkerStarted):
+            label_worker(event.worker_pid, event)
+        # A worker that the rank is still waiting for is known only by when and where it appeared.
+        asked = {event.pid: event for event in self.all(events.StartingWorker)}
+        answered = {event.pid: event.t for event in self.all(events.WorkerStarted)}
+        servers = {pid for pid, who in found.items() if who.role == "forkserver"}
+        for start in self.all(events.Started):
+            owner = parents[start.parent] if start.parent in servers else start.parent
+            ask, other = asked.get(owner), kinds.get(start.pid) == "helper" or start.pid in servers
+            if ask and answered.get(owner, 0) < ask.t < start.t and not other:
+                label_worker(start.pid, ask)
+        return found
+
+    @cached_property
+    def epochs(self) -> list[Pass]:
+        found = {
+            (e.pid, e.loader, e.epoch): Pass(
+                self.who(e.pid), self.loader_number(e.pid, e.loader), e.epoch, e
+            )
+            for e in self.all(events.IterReturned)
+        }
+        for state in self.all(events.EpochState):
+            if one := found.get((state.pid, state.loader, state.epoch)):
+                one.state = one.progress = state
+        for progress in self.all(events.Progress):
+            one = found.get((progress.pid, progress.loader, progress.epoch))
+            if one and not (one.state and one.state.ended):
+                one.progress = progress
+        for shutdown in self.all(events.Shutdown):
+            if one := found.get((shutdown.pid, shutdown.loader, shutdown.epoch)):
+                one.shutdown_s = shutdown.seconds
+        return sorted(found.values(), key=lambda one: (one.loader, one.number, one.who.rank or 0))
+
+    @cached_property
+    def main_epochs(self) -> list[Pass]:
+        """An experiment's epochs, or those of the loader that a watched script read most from."""
+        if not self.run.watched:
+            return self.epochs
+        read: Counter[int] = Counter()
+        for epoch in self.epochs:
+            read[epoch.loader] += epoch.progress.samples if epoch.progress else 0
+        main = max(read, key=read.__getitem__, default=None)
+        return [epoch for epoch in self.epochs if epoch.loader == main]
+
+    @cached_property
+    def summary_samples(self) -> list[Sample]:
+        """For each node, the memory sample at the end of the main loader's last measured epoch."""
+        main = {epoch.loader for epoch in self.main_epochs}
+        wanted = {(pid // NODE, own) for (pid, own), e in self.loaders.items() if e.loader in main}
+        last = {}
+        for sample in self.run.memory:
+            if "hold" in sample and (sample.get("node", 0), sample["hold"][0]) in wanted:
+                last[sample.get("node", 0)] = sample
+        return list(last.values())

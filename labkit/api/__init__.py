@@ -1,0 +1,1 @@
+"""The functions that a user calls, a file each."""

@@ -1,0 +1,211 @@
+"""Predicts a job's memory and time to first batch from three small pilot runs.
+
+The pilots have at most a tenth of the samples, 2 ranks and 2 workers. docs/measuring.md has the
+model and its limits.
+"""
+
+import statistics
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from labkit.analysis.results import Results
+from labkit.api.run import run
+from labkit.api.steps import given
+from labkit.errors import (
+    InvalidValue,
+    LaunchError,
+)
+from labkit.experiment import Experiment
+from labkit.text import counted
+from labkit.views import html
+
+PIPE_BYTES = 65536  # A larger pickle blocks the rank, so that workers start one by one.
+
+
+class Forecast(pd.Series):
+    """A Series whose formulas are shown whole."""
+
+    def __repr__(self) -> str:
+        memory = (
+            "{total_pss_mib:,.0f} MiB (range {total_pss_low_mib:,.0f} to {total_pss_high_mib:,.0f})"
+        )
+        seconds = (
+            "{first_batch_s:,.2f} s (range {first_batch_low_s:,.2f} to {first_batch_high_s:,.2f})"
+        )
+        lines = [
+            "total_pss_mib  " + ("missing" if pd.isna(self["total_pss_mib"]) else memory),
+            "               {memory_formula}",
+            "first_batch_s  " + seconds,
+            "               {time_formula}",
+            "extrapolated   {extrapolated}",
+        ]
+        filled = [line.format(**self.to_dict()) for line in lines]
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent=" " * 15) for line in filled)
+
+    def _repr_html_(self) -> str:
+        return html.pre(repr(self))
+
+
+def forecast(experiment: Experiment, *, run: Callable[[Experiment], Results] = run) -> Forecast:
+    """Predict `total_pss_mib` and `first_batch_s`, with ranges, without running the experiment."""
+    e = given(experiment)
+    if e.samples < 1000:
+        raise InvalidValue(f"samples={e.samples} is too few for pilots of a tenth. Just run it.")
+    if e.feed == "producer":
+        raise InvalidValue('The forecast assumes a loader on each rank. Use feed="loader".')
+    large = e.replace(
+        ranks=min(e.ranks, 2),
+        num_workers=min(e.num_workers, 2),
+        samples=min(e.samples // 10, 200_000),
+        epochs=min(e.epochs, 4) if e.persistent_workers else min(e.epochs, 2),
+    )
+    # A worker's buffers grow over its first batches. That must be over in both pilots, or it would
+    # be taken for a cost per sample.
+    large = large.replace(batch_size=max(1, min(e.batch_size, large.samples // 5 // 40)))
+    plans = [large, large.replace(samples=large.samples // 5)]
+    plans += [large.replace(num_workers=1)] if e.num_workers > 2 else []
+    pilots = []
+    for plan in plans:
+        pilots.append(pilot := run(plan))
+        if pilot.summary["status"].iloc[0] != "ok":
+            raise LaunchError(f"A pilot run failed:\n{pilot.summary['error'].iloc[0]}")
+    about = pilots[0].runs[0].meta["machine"]
+    figures = {**_memory(e, pilots), **_time(e, pilots, about["cores"])}
+    processes = e.world_size * (1 + e.num_workers)
+    notes = [
+        f"From pilots of {counted(large.world_size, 'rank')}, {counted(large.num_workers, 'worker')} "
+        f"each and {large.samples:,} samples."
+    ]
+    if processes > about["cores"]:
+        notes.append(
+            f"Its {processes} processes would share {about['cores']} cores here, and the time "
+            "assumes that; a larger machine starts them sooner."
+        )
+    if figures["total_pss_mib"] > about["memory_gib"] * 1024:
+        notes.append(
+            f"It needs more than this machine's {about['memory_gib']:g} GiB, and cannot be checked here."
+        )
+    return Forecast({**figures, "extrapolated": " ".join([*notes, *pilots[0].notes])})
+
+
+def _parts(pilot: Results) -> "np.ndarray":
+    """MiB held once per machine, by each rank, and by each worker."""
+    processes = pilot.processes[pilot.processes["in_total"]]
+    ranks, workers = pilot.value("ranks"), pilot.value("num_workers")
+    worker = pilot.value("worker_private_anon_mib") if workers else 0
+    family = processes.loc[processes["rank"].notna(), "heap_pss_mib"].sum()
+    return np.array(
+        [pilot.value("total_pss_mib") - family, family / ranks - workers * worker, worker]
+    )
+
+
+def _memory(e: Experiment, pilots: list[Results]) -> dict[str, Any]:
+    total, spread = np.nan, np.nan
+    formula = pilots[0].why_missing("total_pss_mib")
+    if formula is None:
+        large, small = _parts(pilots[0]), _parts(pilots[1])
+        most, least = (pilot.value("samples") for pilot in pilots[:2])
+        per_sample = np.maximum(0, (large - small) / (most - least))
+        fixed = large - per_sample * most
+        if len(pilots) > 2 and pilots[0].summary["start_method_used"].iloc[0] == "fork":
+            alone = (_parts(pilots[2])[2] - fixed[2]) / most
+            readers = int(pilots[2].value("ranks"))
+            per_sample[2] *= _fewer_pages(
+                alone, per_sample[2], readers, e.world_size * e.num_workers
+            )
+        shared, rank, worker = fixed + per_sample * e.samples
+        total = shared + e.world_size * (rank + e.num_workers * worker)
+        spread = 0.05 * total + 0.2 * abs(total - pilots[0].value("total_pss_mib"))
+        formula = (
+            f"= {shared:,.0f} once + {e.world_size} ranks × ({rank:,.0f} + {e.num_workers} workers "
+            f"× {worker:,.0f}) MiB"
+        )
+    return {
+        "total_pss_mib": total,
+        "total_pss_low_mib": total - spread,
+        "total_pss_high_mib": total + spread,
+        "memory_formula": formula,
+    }
+
+
+def _fewer_pages(alone: float, paired: float, ranks: int, readers: int) -> float:
+    """How much less a forked worker copies among `readers` than it did in the 2-worker pilot.
+
+    It copies a page if it reads any of the k records on it, so its share of the pages is
+    1 - (1 - 1/readers)^k. The pilots with 1 and 2 workers give k.
+    """
+
+    def share(count: int, k: Any) -> Any:
+        return 1 - (1 - 1 / count) ** k
+
+    if min(alone, paired) <= 0:
+        return 1
+    candidates = np.geomspace(1, 40, 200)
+    ratios = share(2 * ranks, candidates) / share(ranks, candidates)
+    k = candidates[np.abs(ratios - paired / alone).argmin()]
+    return share(readers, k) / share(2 * ranks, k)
+
+
+def _time(e: Experiment, pilots: list[Results], cores: int) -> dict[str, Any]:
+    first = pilots[0]
+    total = fetch = first.value("first_batch_s")
+    formula, crowd = "= the pilot's time to read one batch", 1.0
+    if e.num_workers:
+        total, formula = _starts(e, pilots, cores)
+        # The quickest read had a core to itself. In the job, all workers begin to read at once.
+        fetch = min(pilot.workers["first_fetch_s"].min() for pilot in pilots)
+        crowd = max(1, e.world_size * e.num_workers / cores)
+    if (longer := crowd * fetch * (e.batch_size / first.value("batch_size") - 1)) >= 0.005:
+        total, formula = total + longer, f"{formula} + {longer:.2f} s for a full batch"
+    spread = max(0.2, 0.35 * total)
+    return {
+        "first_batch_s": total,
+        "first_batch_low_s": max(0, total - spread),
+        "first_batch_high_s": total + spread,
+        "time_formula": formula,
+    }
+
+
+def _starts(e: Experiment, pilots: list[Results], cores: int) -> tuple[float, str]:
+    """The seconds until a rank's workers have all started, and the formula."""
+    first = pilots[0]
+    method, piloted = first.summary["start_method_used"].iloc[0], first.value("samples")
+
+    def grown(figures: list[float]) -> float:
+        """A figure at the job's size, on the line through the first two pilots."""
+        per_sample = (figures[0] - figures[1]) / (piloted - pilots[1].value("samples"))
+        return figures[0] + max(0, per_sample) * (e.samples - piloted)
+
+    def turns(ranks: float, workers: float, size: float) -> float:
+        """How many starts follow one another: because of the pipe, or for want of cores."""
+        if method == "fork" or size > PIPE_BYTES:
+            return workers * max(1, ranks / cores)
+        return max(1, ranks * workers / cores)
+
+    sizes = [pilot.summary["pickle_bytes"].fillna(0).iloc[0] for pilot in pilots]
+    moving = (first.workers["pickle_s"] + first.workers["unpickle_s"]).median()
+    moving /= max(1, first.value("ranks") / cores)
+    per_sample = moving / piloted if grown(sizes) > 2 * sizes[0] else 0
+    growth, cause = per_sample * e.samples, "to pickle and unpickle"
+    if method == "fork":  # A fork copies the rank's table of pages, so it slows as the rank grows.
+        heaps = [p.stages.query("stage == 'dataset'")["anonymous_mib"].median() for p in pilots]
+        larger = np.nan_to_num(grown(heaps) / heaps[0] - 1)
+        growth, cause = first.workers["interpreter_s"].min() * larger, "to fork a larger rank"
+    once = first.workers["interpreter_s"].max() if e.preload_torch and method == "forkserver" else 0
+    starts = [
+        max(0, p.value("first_batch_s") - once)
+        / turns(p.value("ranks"), p.value("num_workers"), own)
+        - per_sample * p.value("samples")
+        for p, own in zip(pilots, sizes, strict=True)
+    ]
+    start = max(0, statistics.median(starts))
+    count = turns(e.world_size, e.num_workers, grown(sizes))
+    server = f"{once:.2f} s for the server + " if once else ""
+    formula = (
+        f"= {server}{count:g} starts in a row × ({start:.2f} s to start + {growth:.2f} s {cause})"
+    )
+    return once + count * (start + growth), formula

@@ -1,0 +1,64 @@
+"""What labkit raises on purpose. Each kind is also the built-in exception that fits it.
+
+Any other exception from labkit is a bug, and the command shows its traceback.
+"""
+
+
+class LabkitError(Exception):
+    """The message names the cause and the fix."""
+
+
+class InvalidValue(LabkitError, ValueError):
+    """A setting, argument or environment variable has a value that cannot be used."""
+
+
+class InvalidType(LabkitError, TypeError):
+    """An argument is unknown, or is the wrong kind of object."""
+
+
+class InvalidSyntax(LabkitError, SyntaxError):
+    """A dataset's file or cell is not valid Python."""
+
+
+class OutOfRange(LabkitError, IndexError):
+    """There is no item at that position."""
+
+
+class Unavailable(LabkitError, ValueError):
+    """The experiment is valid, but this machine cannot run it."""
+
+
+class Unreadable(LabkitError, ValueError):
+    """A saved run or summary is damaged, or comes from a newer labkit."""
+
+
+class NotFound(LabkitError, FileNotFoundError):
+    """A file, folder or command does not exist."""
+
+
+class AlreadyExists(LabkitError, FileExistsError):
+    """Writing there would overwrite something that is not labkit's."""
+
+
+class DiskFull(LabkitError, OSError):
+    """There is no room for a run."""
+
+
+class SharedListError(LabkitError, OSError):
+    """A SharedList's file is missing, damaged or could not be built."""
+
+
+class LaunchError(LabkitError, RuntimeError):
+    """A process or a run that labkit itself needed has failed."""
+
+
+class MissingPackage(LabkitError, ImportError):
+    """An optional package is needed for this."""
+
+
+class RunWarning(UserWarning):
+    """A run did not succeed, or its repeats disagree. The results show the same."""
+
+
+class StoppedEarly(RunWarning):
+    """labkit could not go on with its own work. The results do not show why."""

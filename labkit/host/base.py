@@ -1,0 +1,75 @@
+"""What labkit asks of an operating system, with the answers that hold on any Unix."""
+
+import contextlib
+import multiprocessing
+import os
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+MIB = 2**20
+
+
+class System:
+    name: str
+    job_variables: Mapping[str, str]
+    """Environment variables that keep an experiment on loopback and let it be measured."""
+    own_session: Mapping[str, Any] = {"start_new_session": True}
+    """`Popen` arguments that keep a terminal's or a kernel's Ctrl-C away from the child."""
+    posix = True
+    can_warm = False
+    """The warm launcher forks after torch is imported, which is safe on Linux alone."""
+    adopts_orphans = False
+    shows_others_uss = True
+
+    def start_methods(self) -> list[str]:
+        """The start methods that exist here, the default first."""
+        return multiprocessing.get_all_start_methods()
+
+    def memory_gaps(self) -> dict[str, str]:
+        """The memory figures that cannot be trusted here, each with the reason."""
+        return dict.fromkeys(("pss", "anonymous"), f"{self.name} does not report it")
+
+    def processor(self) -> str:
+        return platform.machine()
+
+    def cores(self) -> int:
+        """The cores that this process may use."""
+        return os.cpu_count() or 1
+
+    def memory_limits(self, total: int) -> list[tuple[float, str]]:
+        """For each limit below the machine's `total` bytes, the MiB still free, and its name."""
+        return []
+
+    def free_shared_memory_mib(self) -> float | None:
+        return None
+
+    def open_file_limit(self) -> int | None:
+        return None
+
+    def is_root(self) -> bool:
+        return os.geteuid() == 0
+
+    def in_foreground(self) -> bool:
+        """Whether a terminal sends its Ctrl-C to this process group."""
+        try:
+            with open("/dev/tty", "rb") as terminal:
+                return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+        except OSError:
+            return False
+
+    def adopt_orphans(self) -> None:
+        """Make descendants whose parents die children of this process, so they stay findable."""
+
+    def reap_children(self) -> None:
+        """Collect every child that has ended."""
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    def killed_by(self, pid: int) -> str | None:
+        """The signal that ended a process which its parent has not yet collected."""
+        return None
+
+    def remove_shared_memory(self, pids: set[int]) -> None:
+        """Remove the shared-memory segments that these processes have left."""

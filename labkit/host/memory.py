@@ -1,0 +1,90 @@
+"""One process's host memory, in MiB. A figure that cannot be read is None, never 0."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import psutil
+
+from labkit import host
+from labkit.host import linux
+
+_FIELD = re.compile(rb"^(\w+): +(\d+) kB", re.MULTILINE)
+_PATH = re.compile(rb" [0-9a-f]+:[0-9a-f]+ \d+ *(.*)\nSize:")
+_CUDA = re.compile(r"nvidia|^lib(cu(?!rl|ps|rses)|nv|nccl|torch_cuda|c10_cuda)")
+
+Figures = tuple[float, float | None, float | None, float | None]
+Component = tuple[str, str, float, float]  # Kind, name, RSS and PSS.
+
+
+def read(pid: int, gaps: dict[str, str]) -> Figures | None:
+    """RSS, PSS, USS and private anonymous memory, or None if the process is gone."""
+    try:
+        figures = _portable(pid, gaps) if gaps else _linux(pid)
+    except (OSError, KeyError, psutil.Error):
+        return None
+    rss, pss, uss, anonymous = (None if f is None else round(f, 2) for f in figures)
+    return (rss, pss, uss, anonymous) if rss else None
+
+
+def components(pid: int) -> list[Component]:
+    """What holds a process's memory. Files under 2 MiB are summed as "other"."""
+    sums: defaultdict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    try:
+        mappings = _mappings(pid, "Rss", "Pss")
+    except OSError:
+        return []
+    by_path: defaultdict[bytes, list[int]] = defaultdict(lambda: [0, 0])
+    for path, rss, pss in mappings:
+        by_path[path][0] += int(rss)
+        by_path[path][1] += int(pss)
+    for path, (rss_kib, pss_kib) in by_path.items():
+        kind, name = _classify(path.decode(errors="replace"))
+        entry = sums[kind, name if rss_kib >= 2048 or name == kind else "other"]
+        entry[0] += rss_kib / 1024
+        entry[1] += pss_kib / 1024
+    return [(*key, round(rss, 2), round(pss, 2)) for key, (rss, pss) in sums.items() if rss]
+
+
+def _classify(path: str) -> tuple[str, str]:
+    name = os.path.basename(path.removesuffix(" (deleted)"))
+    if path.startswith(("/dev/shm/", "/dev/zero", "/SYSV", "/memfd:")):
+        return "shared memory", "shared memory"
+    if not path.startswith("/"):
+        return "heap", "heap"
+    library = ".so" in name or name.startswith("python")
+    if _CUDA.search(name) and (library or path.startswith("/dev/")):
+        return "CUDA libraries", name
+    if not library:
+        return "mapped files", name
+    return ("torch libraries" if "/torch/" in path else "other libraries"), name
+
+
+def _mappings(pid: int, *fields: str) -> Iterator[tuple[bytes, ...]]:
+    """Per mapping, its path and the named fields. One pattern per field is the quickest way."""
+    text = (linux.PROC / f"{pid}/smaps").read_bytes()
+    columns = [re.findall(rb"\n%b: +(\d+)" % field.encode(), text) for field in fields]
+    return zip(_PATH.findall(text), *columns, strict=False)
+
+
+def _linux(pid: int) -> list[float | None]:
+    text = (linux.PROC / f"{pid}/smaps_rollup").read_bytes()
+    kib = {name.decode(): int(size) for name, size in _FIELD.findall(text)}
+    # Private dirty pages are anonymous, unless they are freshly written pages of a file or of
+    # shared memory. Only where those exceed 1 MiB is the slower, exact count needed.
+    anonymous = kib["Private_Dirty"]
+    if "Pss_Dirty" not in kib or kib["Pss_Dirty"] - kib["Pss_Anon"] > 1024:
+        mappings = _mappings(pid, "Private_Clean", "Private_Dirty", "Anonymous")
+        anonymous = sum(min(int(clean) + int(dirty), int(own)) for _, clean, dirty, own in mappings)
+    uss = kib["Private_Clean"] + kib["Private_Dirty"]
+    return [size / 1024 for size in (kib["Rss"], kib["Pss"], uss, min(anonymous, uss))]
+
+
+def _portable(pid: int, gaps: dict[str, str]) -> list[float | None]:
+    process = psutil.Process(pid)
+    uss = None
+    if "uss" not in gaps and host.system.shows_others_uss:
+        footprint = getattr(process, "memory_footprint", None) or process.memory_full_info
+        uss = footprint().uss / host.MIB
+    return [process.memory_info().rss / host.MIB, None, uss, None]

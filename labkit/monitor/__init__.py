@@ -1,1 +1,0 @@
-"""Runs outside a job and reads it: the process tree, host memory and NVML."""

@@ -1,0 +1,30 @@
+"""All that the probe knows of labkit's own job. To the rest of the probe it is any script."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "job", "")
+MODULES = "labkit.job."
+PRODUCER = "labkit.job.producer"
+# The stand-in device. Its file plays the part of torch.cuda, so its lines are never to blame.
+DEVICE_FILE = os.path.join(FOLDER, "gpu.py")
+MAKES_CONTEXT = ("labkit.job.gpu", "make_stand_in_context")
+DEVICE_TENSOR = ("labkit.job.gpu", "StandInTensor")
+UNPICKLES_TENSOR = "unpickle_stand_in"
+# The class that wraps a learner's dataset, and its attribute. Neither is part of their paths.
+WRAPPER, WRAPPED = ("labkit.job.datasets", "Own"), "own"
+
+
+def current_device() -> int:
+    return sys.modules["labkit.job.gpu"].current
+
+
+def lists_sample_ids(loader: Any) -> bool:
+    return getattr(loader.collate_fn, "lists_sample_ids", False)
+
+
+def sample_ids(batch: Any) -> list[int]:
+    return batch["sample_ids"]

@@ -1,0 +1,1 @@
+"""A run and its typed metadata, the run folder, and the joining of nodes."""

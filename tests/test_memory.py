@@ -96,10 +96,15 @@ def test_a_forecast_runs_only_small_pilots_and_says_what_it_extrapolates(small):
     large = small.replace(ranks=64, num_workers=16, samples=400_000, dataset="dicts")
     forecast = labkit.forecast(large, run=run)
     assert all(p.samples <= 40_000 and p.num_workers <= 2 and p.ranks <= 2 for p in pilots)
-    assert (
-        forecast["total_pss_low_mib"] < forecast["total_pss_mib"] < forecast["total_pss_high_mib"]
-    )
     assert forecast["total_pss_mib"] > 64 * 400_000 * 2000 / 2**20
     assert "64 ranks × (" in repr(forecast)
     assert float(re.search(r"([\d.]+) s to fork a larger", forecast["time_formula"])[1]) > 0
     assert "1088 processes" in forecast["extrapolated"]
+
+
+def test_a_real_run_falls_in_the_forecasts_range_and_the_pilot_does_not(small):
+    job = small.replace(num_workers=3, samples=100_000, batch_size=1000, dataset="dicts")
+    forecast = labkit.forecast(job)
+    low, high = forecast["total_pss_low_mib"], forecast["total_pss_high_mib"]
+    assert labkit.last_results().value("total_pss_mib") < low
+    assert low < labkit.run(job).value("total_pss_mib") < high < 2 * low

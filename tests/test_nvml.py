@@ -17,14 +17,15 @@ MIB = 2**20
 # It reports a context as the probe would on a GPU, and puts itself into NVML's state.
 JOB = """
     import os, sys, time
+    from _labkit_probe import events
     from _labkit_probe.log import emit
-    emit("context", device=0, uuid=sys.argv[2], tensor_mib=20)
+    emit(events.CudaContext(device=0, uuid=sys.argv[2], tensor_mib=20))
     with open("next", "w") as file:
         file.write(sys.argv[1].replace("PID", str(os.getpid())))
     os.replace("next", "state")
     ticket = os.path.join(os.environ["LABKIT_SCRATCH"], f"hold-{os.getpid()}")
     os.mkdir(ticket)
-    emit("hold", loader=0, epoch=0, workers=[])
+    emit(events.Hold(loader=0, epoch=0, workers=[]))
     while os.path.exists(ticket):
         time.sleep(0.01)
 """

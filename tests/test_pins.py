@@ -23,7 +23,7 @@ def test_every_table_of_a_saved_run_has_its_pinned_values(file):
         for name, then in columns.items():
             values = then["values"]
             if then["type"] == "float64":  # Python 3.12 adds floats up more exactly than 3.11.
-                values = pytest.approx(values, rel=1e-9, abs=1e-9)
+                values = [v and pytest.approx(v, rel=1e-9, abs=1e-9) for v in values]
             assert now[table][name] == {**then, "values": values}, f"{table}.{name}"
 
 

@@ -41,7 +41,8 @@ def node(folder, ranks, before=(), during=(), world=None, more=()):
         "processes": {str(10 + rank % 10): [4, 3, 2, 1] for rank in ranks},
         "gpu": {"devices": list(during), "reason": None},
     }
-    meta = {**META, "settings": {}, "device_used": None, "run_id": folder}
+    meta = {**META, "settings": {}, "run_id": folder}
+    del meta["device_used"]
     meta["gpu_before"] = {"devices": list(before), "reason": None if before else "no driver"}
     Path(folder).mkdir()
     Path(folder, "run.json").write_text(json.dumps(meta))

@@ -1,4 +1,4 @@
-"""Runs one job under the probe and the monitor, from its first process to its last."""
+"""Runs one job under the probe and the recorder, from its first process to its last."""
 
 import contextlib
 import errno

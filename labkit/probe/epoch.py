@@ -93,7 +93,7 @@ class Epoch:
                 self.measure()
 
     def measure(self) -> None:
-        """Wait while the monitor reads every process, before any worker is told to stop."""
+        """Wait while the recorder reads every process, before any worker is told to stop."""
         global _held_s
         if self.measured or self.pid != os.getpid():
             return

@@ -56,7 +56,7 @@ def test_it_imports_nothing_else():
         print(sorted(m for m in sys.modules if m.startswith(("labkit", "torch", "numpy"))))
         """
     )
-    assert loaded == "['labkit', 'labkit.shared_list']"
+    assert loaded == "['labkit', 'labkit.errors', 'labkit.shared_list']"
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

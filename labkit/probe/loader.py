@@ -165,7 +165,8 @@ def _retire_worker(original: Callable[..., Any], iterator: Any, *args: Any, **kw
     with guard:
         epoch = _epoch_of(iterator)
         # A worker that has run out is alive. One that has died is retired here too.
-        if epoch and not epoch.stopping and iterator._workers[args[0]].is_alive():
+        running = epoch and not epoch.stopping and epoch.pid == os.getpid()
+        if epoch and running and iterator._workers[args[0]].is_alive():
             epoch.measure()
     return original(iterator, *args, **kwargs)
 

@@ -121,7 +121,8 @@ def up_to_date(meta: dict[str, Any]) -> dict[str, Any]:
     """Metadata from any release, with its mode and with the settings that came later."""
     if "summary" in meta:
         row = meta["summary"]
-        row = row | completed(row) if row.get("launcher") else row
+        if row.get("launcher"):  # An experiment's. In a CSV file, its empty label is no value.
+            row = row | completed(row) | {"label": row.get("label") or ""}
         return {**meta, "mode": "summary", "summary": row}
     if isinstance(settings := meta.get("settings"), dict) and settings:
         return {"mode": "experiment", **meta, "settings": completed(settings)}

@@ -1,9 +1,9 @@
 """The `labkit` command."""
 
 import inspect
-import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +17,7 @@ from labkit.errors import (
     LabkitError,
     RunWarning,
     StoppedEarly,
+    warn,
 )
 from labkit.experiment import SETTINGS, Experiment
 from labkit.host import machine
@@ -120,6 +121,7 @@ def watch(
     command: Annotated[list[str], typer.Argument(help="Your command, after --.")],
     out: Out = None,
     seconds: Annotated[float | None, typer.Option(help="Stop the command after this long.")] = None,
+    grace: Annotated[float, typer.Option(help="Seconds from SIGTERM to SIGKILL.")] = 30,
 ) -> None:
     """Run your own script unchanged, then report on standard error.
 
@@ -128,24 +130,25 @@ def watch(
     from labkit.launch.supervise import Control
 
     control = Control()
-    shared_terminal = host.system.in_foreground()
-
-    def pass_on(number: int, _: Any) -> None:
-        # A terminal has already sent its keyboard signals to the script.
-        if not (shared_terminal and signal.Signals(number).name in ("SIGINT", "SIGQUIT")):
-            control.signals.append(number)
-
-    earlier = {number: signal.signal(number, pass_on) for number in passed_signals()}
-    results = labkit.watch(command, out=out, seconds=seconds, control=control)
+    earlier = {
+        number: signal.signal(number, lambda heard, _: control.signals.append(heard))
+        for number in passed_signals()
+    }
+    try:
+        results = labkit.watch(command, out=out, seconds=seconds, grace=grace, control=control)
+        warn(str(results), lead="\n")
+    except Exception:
+        if not control.runs or control.runs[0].meta["status"] == "running":
+            raise
+        warn(
+            f"The report failed.\n{traceback.format_exc()}"
+        )  # The script's exit code still counts.
     for number, handler in earlier.items():
         signal.signal(number, handler)
-    print(f"\nlabkit: {results}", file=sys.stderr, flush=True)
-    meta = results.runs[0].meta
+    meta = control.runs[0].meta
     code = 124 if meta["status"] == "timeout" else meta["exit_code"]
-    if code is not None and code < 0:  # End by the same signal, as a shell expects.
-        if -code in earlier:
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
+    if code is not None and code < 0:
+        host.system.end_by_signal(-code)
     raise typer.Exit(1 if code is None else code)
 
 

@@ -3,6 +3,9 @@
 Any other exception from labkit is a bug, and the command shows its traceback.
 """
 
+import contextlib
+import sys
+
 
 class LabkitError(Exception):
     """The message names the cause and the fix."""
@@ -62,3 +65,9 @@ class RunWarning(UserWarning):
 
 class StoppedEarly(RunWarning):
     """labkit could not go on with its own work. The results do not show why."""
+
+
+def warn(text: str, lead: str = "") -> None:
+    """A line on standard error. Unlike `warnings.warn` it never raises, so it cannot cost a run."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"{lead}labkit: {text}", file=sys.stderr, flush=True)

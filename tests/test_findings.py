@@ -10,9 +10,7 @@ from helpers import (
     CASES,
     LABKIT,
     ROOT,
-    call,
     full,
-    isolated,
     only,
     problems,
     torchrun,
@@ -260,31 +258,3 @@ def test_two_nodes_merge_and_show_a_fault_that_neither_shows_alone(name, is_live
     )
     assert list(problems(merged)["code"]) == ["duplicate-samples"]
     assert "PROBLEM duplicate-samples" in repr(labkit.report("a", "b"))
-
-
-@full
-@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
-@pytest.mark.parametrize(("arguments", "codes"), [([], ["repeated-randomness"]), (["--fixed"], [])])
-def test_frameworks(framework, arguments, codes):
-    pytest.importorskip(framework)
-    launcher = (
-        [] if framework == "lightning" else ["-m", "torch.distributed.run", "--nproc-per-node=2"]
-    )
-    command = [
-        *LABKIT,
-        "watch",
-        "--out",
-        "run",
-        "--",
-        sys.executable,
-        *launcher,
-        CASES / "frameworks.py",
-        framework,
-        *arguments,
-    ]
-    # Their stores listen on every interface, so they get a network that has only loopback.
-    done = call(isolated("ip link set lo up", command, kind="--net"))
-    assert done.returncode == 0, done.stderr
-    results = labkit.load("run")
-    assert only(results)["ranks"] == 2
-    assert list(problems(results)["code"]) == codes

@@ -15,6 +15,13 @@ import labkit
 pytestmark = pytest.mark.quick
 
 
+def only(columns, missing):
+    """The reasons for missing figures, less those of columns that came after the pin."""
+    lines = [line.partition(": ") for line in missing.splitlines()]
+    kept = [([n for n in names.split(", ") if n in columns], why) for names, _, why in lines]
+    return "\n".join(f"{', '.join(names)}: {why}" for names, why in kept if names)
+
+
 @pytest.mark.parametrize("file", sorted(pin.PINS.glob("*.json.gz")), ids=lambda f: f.name[:-8])
 def test_every_table_of_a_saved_run_has_its_pinned_values(file):
     now = pin.tables(pin.sources()[file.name.removesuffix(".json.gz")])
@@ -22,6 +29,10 @@ def test_every_table_of_a_saved_run_has_its_pinned_values(file):
         assert [name for name in now[table] if name in columns] == list(columns)
         for name, then in columns.items():
             values = then["values"]
+            if (table, name) == ("summary", "missing"):
+                now[table][name]["values"] = [
+                    only(columns, text) for text in now[table][name]["values"]
+                ]
             if then["type"] == "float64":  # Python 3.12 adds floats up more exactly than 3.11.
                 values = [v and pytest.approx(v, rel=1e-9, abs=1e-9) for v in values]
             assert now[table][name] == {**then, "values": values}, f"{table}.{name}"

@@ -49,7 +49,7 @@ def test_a_name_that_the_probe_does_not_need_may_change(name):
     ["_workers"]
     + [
         pytest.param(name, marks=full)
-        for name in ("_iterator", "_index_sampler", "_next_index", "_shutdown_workers")
+        for name in ("_reset", "_index_sampler", "_next_index", "_shutdown_workers")
     ],
 )
 def test_a_name_that_it_needs_is_reported_and_the_script_runs_on(name):

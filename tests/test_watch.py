@@ -104,7 +104,7 @@ def test_seconds_bounds_a_run_and_its_detached_children():
         time.sleep(600)
         """,
     )
-    assert call([*LABKIT, "watch", "--seconds", "2", "--", script]).returncode == 124
+    assert call([*LABKIT, "watch", "--seconds", "1", "--", script]).returncode == 124
     pid = int(Path("pid").read_text())
     assert not psutil.pid_exists(pid) or not running([psutil.Process(pid)])
 

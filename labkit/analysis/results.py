@@ -1,6 +1,5 @@
 """Runs as tidy DataFrames, joined by `run_id`."""
 
-import errno
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from labkit.analysis import findings, summary_csv
+from labkit.analysis import findings, folder_summary, summary_csv, verdict
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.tables import columns, rows
 from labkit.analysis.tables.columns import COLUMNS, MEASURES
@@ -118,6 +117,11 @@ class Results:
             return dict.fromkeys(findings.CHECKS, "a summary holds no evidence")
         return findings.unchecked(self._entries[-1].evidence)
 
+    def judged(self) -> verdict.Judged | None:
+        """The last run's evidence and findings. A row of a summary.csv has none."""
+        entry = self._entries[-1]
+        return None if entry.run.only_summary else verdict.Judged(entry.evidence, entry.found)
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_entries": self._entries}
 
@@ -183,7 +187,8 @@ class Results:
         return [*dict.fromkeys(notes), *self.spread_warnings()]
 
     def spread_warnings(self) -> list[str]:
-        good = self.summary[self.summary["status"] == "ok"]
+        """Runs of a watched script are no repeats: the script may have changed between them."""
+        good = self.summary[(self.summary["status"] == "ok") & self.summary["command"].isna()]
         if len(good) < 2:
             return []
         varying, warnings = self.varying(), []
@@ -206,7 +211,7 @@ class Results:
         path = folders.claim(folder)
         for run in self.runs:
             folders.write(run, path)
-        write_summary(path)
+        folder_summary.update(path, self.runs)
 
     def to_csv(self, file: StrPath) -> None:
         """Write `summary` so that a spreadsheet shows text as text and `labkit.load` reads it."""
@@ -263,16 +268,6 @@ def load(*paths: StrPath | Iterable[StrPath]) -> Results:
     whole = {run.id: run for run in runs if not run.only_summary}
     rows_only = [run for run in runs if run.id not in whole]
     return Results([*nodes.merge(list(whole.values())), *rows_only])
-
-
-def write_summary(folder: Path) -> None:
-    """Bring a folder's summary.csv up to date. On a full disk the runs themselves are kept."""
-    if folders.find(folder):
-        try:
-            load(folder).to_csv(folder / "summary.csv")
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
 
 
 def _read(path: Path) -> list[Run]:

@@ -20,6 +20,7 @@ from labkit.errors import (
     LaunchError,
 )
 from labkit.experiment import Experiment
+from labkit.launch import limits
 from labkit.text import counted
 from labkit.views import html
 
@@ -36,9 +37,13 @@ class Forecast(pd.Series):
         seconds = (
             "{first_batch_s:,.2f} s (range {first_batch_low_s:,.2f} to {first_batch_high_s:,.2f})"
         )
+        peak = (
+            "{peak_mib:,.0f} MiB, with the {queued_mib:,.1f} MiB of batches that full queues hold"
+        )
         lines = [
             "total_pss_mib  " + ("missing" if pd.isna(self["total_pss_mib"]) else memory),
             "               {memory_formula}",
+            "peak_mib       " + ("missing" if pd.isna(self.get("peak_mib")) else peak),
             "first_batch_s  " + seconds,
             "               {time_formula}",
             "extrapolated   {extrapolated}",
@@ -51,7 +56,7 @@ class Forecast(pd.Series):
 
 
 def forecast(experiment: Experiment, *, run: Callable[[Experiment], Results] = run) -> Forecast:
-    """Predict `total_pss_mib` and `first_batch_s`, with ranges, without running the experiment."""
+    """Predict `total_pss_mib`, `peak_mib` and `first_batch_s` without running the experiment."""
     e = given(experiment)
     if e.samples < 1000:
         raise InvalidValue(f"samples={e.samples} is too few for pilots of a tenth. Just run it.")
@@ -85,7 +90,7 @@ def forecast(experiment: Experiment, *, run: Callable[[Experiment], Results] = r
             f"Its {processes} processes would share {about['cores']} cores here, and the time "
             "assumes that; a larger machine starts them sooner."
         )
-    if figures["total_pss_mib"] > about["memory_gib"] * 1024:
+    if figures["peak_mib"] > about["memory_gib"] * 1024:
         notes.append(
             f"It needs more than this machine's {about['memory_gib']:g} GiB, and cannot be checked here."
         )
@@ -129,6 +134,8 @@ def _memory(e: Experiment, pilots: list[Results]) -> dict[str, Any]:
         "total_pss_low_mib": total - spread,
         "total_pss_high_mib": total + spread,
         "memory_formula": formula,
+        "queued_mib": limits.queued_mib(e),
+        "peak_mib": total + limits.queued_mib(e),
     }
 
 

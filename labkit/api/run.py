@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from labkit.analysis.results import Results, write_summary
+from labkit.analysis import folder_summary
+from labkit.analysis.results import Results
 from labkit.api.steps import conclude, execute, given
 from labkit.errors import InvalidValue
 from labkit.experiment import Experiment
@@ -52,7 +53,7 @@ def run_together(experiments: Iterable[Experiment], *, out: StrPath | None = Non
             finally:
                 control.cancel.set()
         if folder is not None:
-            write_summary(folder)
+            folder_summary.update(folder, runs)
         return runs
 
     return conclude(together)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from labkit.analysis.results import Results, write_summary
+from labkit.analysis import folder_summary
+from labkit.analysis.results import Results
 from labkit.errors import (
     InvalidType,
     InvalidValue,
     RunWarning,
     StoppedEarly,
+    Unreadable,
 )
 from labkit.experiment import Experiment, parse, parse_several
 from labkit.host import machine
@@ -22,15 +24,21 @@ from labkit.host.machine import Machine
 from labkit.launch import command, limits
 from labkit.launch.supervise import Control, supervise
 from labkit.records import folders
-from labkit.records.run import Purpose, Run
+from labkit.records.run import Meta, Purpose, Run
 
 Plan = list[tuple[Experiment, int]]  # Each experiment with the number of its repeat.
-_last = Results()
+_last: list[Run] = []
 
 
 def last_results() -> Results:
     """What the latest `run`, `sweep` or `run_together` measured, even if it was interrupted."""
-    return _last
+    return Results(_last)
+
+
+def remember(control: Control) -> None:
+    """From now on `last_results` gives these runs, so that no interrupt can come too early."""
+    global _last
+    _last = control.runs
 
 
 def given(experiment: Experiment | None) -> Experiment:
@@ -70,20 +78,21 @@ def execute(
     for experiment in dict.fromkeys(experiment for experiment, _ in steps):
         limits.check(experiment)
     folder = folders.claim(out) if out is not None else None
-    before = _saved_runs(folder) if resume and folder else []
-    saved = {_slot(run.meta, run.meta["machine"]): run for run in before}
+    saved = _saved_steps(folder) if resume and folder else {}
     runs = []
     try:
         for experiment, repeat in steps:
             job = command.job_for(experiment)
             job.purpose["repeat"] = repeat
             earlier = saved.get(_slot(job.purpose, machine.describe()))
-            if earlier is not None and earlier.meta["status"] == "ok":
-                runs.append(earlier)
+            if earlier and (run := _whole(*earlier)):
+                runs.append(run)
+                control.runs.append(run)
             else:
                 runs.append(supervise(job, folder, control))
-                if folder and earlier is not None and runs[-1].meta["status"] != "cancelled":
-                    shutil.rmtree(folder / earlier.id, ignore_errors=True)
+                failed_before = earlier and earlier[1]["status"] != "ok"
+                if earlier and failed_before and runs[-1].meta["status"] != "cancelled":
+                    shutil.rmtree(earlier[0], ignore_errors=True)
             on_run(runs[-1])
             if control.interrupted or control.cancel.is_set():
                 break
@@ -94,14 +103,28 @@ def execute(
             raise
         warnings.warn(f"The sweep stopped early. {error}", StoppedEarly, stacklevel=2)
     if folder is not None:
-        write_summary(folder)
+        folder_summary.update(folder, runs)
     return runs
 
 
-def _saved_runs(folder: Path) -> list[Run]:
-    """Successful runs last, so that they are the ones that count for a step."""
-    runs = [folders.read(found) for found in folders.find(folder, depth=1)]
-    return sorted((run for run in runs if not run.watched), key=lambda r: r.meta["status"] == "ok")
+def _saved_steps(folder: Path) -> dict[str, tuple[Path, Meta]]:
+    """The run that counts for each step: a successful one if there is any, and never a live one."""
+    found = sorted(folders.survey(folder), key=lambda pair: pair[1]["status"] == "ok")
+    return {
+        _slot(meta, meta["machine"]): (place, meta)
+        for place, meta in found
+        if meta["mode"] == "experiment" and not folders.is_live(meta)
+    }
+
+
+def _whole(place: Path, meta: Meta) -> Run | None:
+    """A saved run, unless its step must be run again."""
+    try:
+        run = folders.read(place) if meta["status"] == "ok" else None
+    except Unreadable as error:
+        folders.skip(error)
+        return None
+    return run if run and "incomplete" not in run.meta else None
 
 
 def _slot(purpose: Purpose, made_on: Machine) -> str:
@@ -112,9 +135,10 @@ def _slot(purpose: Purpose, made_on: Machine) -> str:
 
 
 def conclude(work: Callable[[Control], list[Run]]) -> Results:
-    global _last
     control = Control()
-    _last = results = Results(work(control))
+    remember(control)
+    control.runs[:] = work(control)
+    results = Results(control.runs)
     if control.interrupted:
         raise KeyboardInterrupt("Stopped. labkit.last_results() has the measurements so far.")
     failed = results.summary[results.summary["status"] != "ok"]

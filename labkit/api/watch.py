@@ -1,5 +1,7 @@
 """`watch`: the probe and the recorder, turned on a script of your own."""
 
+import contextlib
+import math
 import os
 import shlex
 import shutil
@@ -8,7 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from labkit import host
-from labkit.analysis.results import Results, write_summary
+from labkit.analysis import folder_summary
+from labkit.analysis.results import Results
+from labkit.api.steps import remember
 from labkit.errors import (
     InvalidValue,
     NotFound,
@@ -24,16 +28,20 @@ def watch(
     *,
     out: StrPath | None = None,
     seconds: float | None = None,
+    grace: float = 30,
     control: Control | None = None,
 ) -> Results:
     """Run a command unchanged and measure it. `seconds` stops a long one.
 
-    A command that crashes, hangs or is interrupted still comes back with its findings. Text is
-    split into words as a shell would, but no shell runs it.
+    A stop is SIGTERM, and SIGKILL only after `grace` seconds. A command that crashes, hangs or
+    is interrupted still comes back with its findings. Text is split into words as a shell would,
+    but no shell runs it.
     """
     argv = _resolve(_split(command) if isinstance(command, str) else list(map(str, command)))
     if seconds is not None and not seconds > 0:
         raise InvalidValue(f"seconds={seconds!r} is not valid. Use a number above 0.")
+    if not 0 <= grace < math.inf:
+        raise InvalidValue(f"grace={grace!r} is not valid. Use a number of seconds from 0.")
     # Other arguments may be tokens or the names of private data, so they are not stored.
     scripts = [
         Path(word).name
@@ -46,12 +54,21 @@ def watch(
             mode="watch", settings={}, command=" ".join([Path(argv[0]).name, *scripts])
         ),
         timeout_s=seconds,
+        grace_s=grace,
     )
     folder = folders.claim(out) if out is not None else None
     sys.stdout.flush()
-    run = supervise(job, folder, control or Control())
-    if folder is not None:
-        write_summary(folder)
+    control = control or Control()
+    try:
+        run = supervise(job, folder, control)
+        if folder is not None:
+            if "incomplete" in run.meta:  # The script may have removed the folder.
+                with contextlib.suppress(OSError):
+                    folders.write(run, folders.claim(folder))
+            folder_summary.update(folder, [run])
+    except KeyboardInterrupt:
+        remember(control)
+        raise
     return Results([run])
 
 
@@ -70,11 +87,23 @@ def _resolve(argv: list[str]) -> list[str]:
         raise InvalidValue(
             'There is no command to watch. Give one, such as ["python", "train.py"].'
         )
-    if argv[0].endswith(".py") and os.path.isfile(argv[0]) and not os.access(argv[0], os.X_OK):
-        return [sys.executable, *argv]
     program = shutil.which(argv[0]) or shutil.which(argv[0], path=os.path.dirname(sys.executable))
+    script = program or argv[0]
+    if os.path.isfile(script) and (program is None or _lacks_a_shebang(script)):
+        if script.endswith(".py"):
+            return [sys.executable, script, *argv[1:]]
+        if host.system.posix and (program or script.endswith(".sh")):
+            return [shutil.which("bash") or "/bin/sh", script, *argv[1:]]
     if program is None:
         raise NotFound(
             f"The command {argv[0]!r} was not found. Check its spelling, or give its full path."
         )
     return [program, *argv[1:]]
+
+
+def _lacks_a_shebang(file: str) -> bool:
+    """Whether it is text that does not name its interpreter. A shell would run it all the same."""
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        start = opened.read(80)
+        return not start.startswith(b"#!") and b"\0" not in start
+    return False

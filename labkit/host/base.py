@@ -4,10 +4,17 @@ import contextlib
 import multiprocessing
 import os
 import platform
+import signal
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 MIB = 2**20
+
+
+class Limit(NamedTuple):
+    free_mib: float
+    size_mib: float
+    name: str
 
 
 class System:
@@ -37,8 +44,8 @@ class System:
         """The cores that this process may use."""
         return os.cpu_count() or 1
 
-    def memory_limits(self, total: int) -> list[tuple[float, str]]:
-        """For each limit below the machine's `total` bytes, the MiB still free, and its name."""
+    def memory_limits(self, total: int) -> list[Limit]:
+        """Each limit that is below the machine's `total` bytes."""
         return []
 
     def free_shared_memory_mib(self) -> float | None:
@@ -61,11 +68,26 @@ class System:
     def adopt_orphans(self) -> None:
         """Make descendants whose parents die children of this process, so they stay findable."""
 
-    def reap_children(self) -> None:
-        """Collect every child that has ended."""
+    def reap_children(self) -> dict[int, int]:
+        """Collect every child that has ended, and give their exit codes by pid."""
+        codes = {}
         with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        return codes
+
+    def reads_a_pipe_of_the_job(self, pid: int) -> bool:
+        """Whether a process's input is a pipe, and not the one that this process was given."""
+        return False
+
+    def end_by_signal(self, number: int) -> None:
+        """End this process as its child ended, which is what a shell expects."""
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would overwrite the child's core.
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
 
     def killed_by(self, pid: int) -> str | None:
         """The signal that ended a process which its parent has not yet collected."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from labkit.host.base import MIB, System
+from labkit.host.base import MIB, Limit, System
 
 PROC, CGROUPS, SHARED_MEMORY = Path("/proc"), Path("/sys/fs/cgroup"), Path("/dev/shm")
 
@@ -42,7 +42,7 @@ class Linux(System):
                 allowed = min(allowed, max(1, round(int(words[0]) / int(words[1]))))
         return allowed
 
-    def memory_limits(self, total: int) -> list[tuple[float, str]]:
+    def memory_limits(self, total: int) -> list[Limit]:
         limits = []
         for folder in _cgroups("memory"):
             for version, limit_file, used_file, prefix in (
@@ -55,7 +55,8 @@ class Linux(System):
                     stat = dict(zip(words[::2], words[1::2], strict=False))
                     cache = sum(int(stat.get(f"{prefix}{k}active_file", 0)) for k in ("", "in"))
                     free = (size - int(used[0]) + cache) / MIB
-                    limits.append((free, f"the cgroup {version} limit of {size / MIB:,.0f} MiB"))
+                    name = f"the cgroup {version} limit of {size / MIB:,.0f} MiB"
+                    limits.append(Limit(free, size / MIB, name))
         return limits
 
     def free_shared_memory_mib(self) -> float | None:
@@ -66,6 +67,12 @@ class Linux(System):
 
     def adopt_orphans(self) -> None:
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+
+    def reads_a_pipe_of_the_job(self, pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            theirs, mine = (os.readlink(PROC / f"{who}/fd/0") for who in (pid, "self"))
+            return theirs.startswith("pipe:") and theirs != mine
+        return False
 
     def killed_by(self, pid: int) -> str | None:
         fields = _words(PROC / str(pid) / "stat")

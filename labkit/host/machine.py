@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import socket
 from pathlib import Path
@@ -46,7 +47,21 @@ def free_memory() -> tuple[float, str]:
     """The MiB that can still be taken, and the limit that sets that figure."""
     memory = psutil.virtual_memory()
     whole = f"this machine's {memory.total / host.MIB:,.0f} MiB of memory"
-    return min([(memory.available / host.MIB, whole), *host.system.memory_limits(memory.total)])
+    limits = [(limit.free_mib, limit.name) for limit in host.system.memory_limits(memory.total)]
+    return min([(memory.available / host.MIB, whole), *limits])
+
+
+def memory_limit() -> tuple[float, str] | None:
+    """The MiB that a cgroup or Slurm allows a job here, and that limit's name."""
+    found = host.system.memory_limits(psutil.virtual_memory().total)
+    limits = [(limit.size_mib, limit.name) for limit in found]
+    node, per_cpu, cpus = (
+        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if slurm := node or per_cpu * cpus:
+        limits.append((slurm, f"Slurm's limit of {slurm:,} MiB"))
+    return min(limits, default=None)
 
 
 def torch_has_cuda() -> bool:

@@ -1,9 +1,12 @@
 """One process's host memory, in MiB. A figure that cannot be read is None, never 0."""
 
+import contextlib
+import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import psutil
 
@@ -12,20 +15,47 @@ from labkit.host import linux
 
 _FIELD = re.compile(rb"^(\w+): +(\d+) kB", re.MULTILINE)
 _PATH = re.compile(rb" [0-9a-f]+:[0-9a-f]+ \d+ *(.*)\nSize:")
+_SEGMENT = re.compile(rb"/dev/shm/torch_(\d+)_")
 _CUDA = re.compile(r"nvidia|^lib(cu(?!rl|ps|rses)|nv|nccl|torch_cuda|c10_cuda)")
 
 Figures = tuple[float, float | None, float | None, float | None]
 Component = tuple[str, str, float, float]  # Kind, name, RSS and PSS.
 
 
+class Reading(NamedTuple):
+    figures: Figures
+    segments: dict[int, tuple[int, float]]
+    """torch's shared memory that it holds, by inode: the pid that made it, and its size."""
+    segments_pss: float
+    """The part of its PSS that lies in such segments."""
+
+
 def read(pid: int, gaps: dict[str, str]) -> Figures | None:
     """RSS, PSS, USS and private anonymous memory, or None if the process is gone."""
+    reading = examine(pid, gaps)
+    return reading.figures if reading else None
+
+
+def examine(pid: int, gaps: dict[str, str]) -> Reading | None:
     try:
-        figures = _portable(pid, gaps) if gaps else _linux(pid)
+        figures, segments_pss = (_portable(pid, gaps), 0.0) if gaps else _linux(pid)
+        segments = {} if gaps else _segments(pid)
     except (OSError, KeyError, psutil.Error):
         return None
     rss, pss, uss, anonymous = (None if f is None else round(f, 2) for f in figures)
-    return (rss, pss, uss, anonymous) if rss else None
+    return Reading((rss, pss, uss, anonymous), segments, segments_pss) if rss else None
+
+
+def in_transit(readings: Iterable[Reading | None], workers: set[int]) -> tuple[float, float]:
+    """The shared memory that workers made, which is batches, and that which is in nobody's PSS.
+
+    A worker unmaps a batch when it has queued it, and the rank maps it only as it takes it out.
+    """
+    known = [reading for reading in readings if reading]
+    segments = {inode: one for reading in known for inode, one in reading.segments.items()}
+    batches = sum(size for maker, size in segments.values() if maker in workers)
+    unmapped = sum(size for _, size in segments.values()) - sum(r.segments_pss for r in known)
+    return round(batches, 2), round(max(0.0, unmapped), 2)
 
 
 def components(pid: int) -> list[Component]:
@@ -68,17 +98,31 @@ def _mappings(pid: int, *fields: str) -> Iterator[tuple[bytes, ...]]:
     return zip(_PATH.findall(text), *columns, strict=False)
 
 
-def _linux(pid: int) -> list[float | None]:
+def _linux(pid: int) -> tuple[list[float | None], float]:
     text = (linux.PROC / f"{pid}/smaps_rollup").read_bytes()
     kib = {name.decode(): int(size) for name, size in _FIELD.findall(text)}
     # Private dirty pages are anonymous, unless they are freshly written pages of a file or of
     # shared memory. Only where those exceed 1 MiB is the slower, exact count needed.
-    anonymous = kib["Private_Dirty"]
-    if "Pss_Dirty" not in kib or kib["Pss_Dirty"] - kib["Pss_Anon"] > 1024:
-        mappings = _mappings(pid, "Private_Clean", "Private_Dirty", "Anonymous")
-        anonymous = sum(min(int(clean) + int(dirty), int(own)) for _, clean, dirty, own in mappings)
+    anonymous, in_segments = kib["Private_Dirty"], 0
+    if "Pss_Dirty" not in kib or max(kib["Pss_Dirty"] - kib["Pss_Anon"], kib["Pss_Shmem"]) > 1024:
+        rows = list(_mappings(pid, "Private_Clean", "Private_Dirty", "Anonymous", "Pss"))
+        anonymous = sum(min(int(clean) + int(dirty), int(own)) for _, clean, dirty, own, _ in rows)
+        in_segments = sum(int(pss) for path, *_, pss in rows if _SEGMENT.match(path))
     uss = kib["Private_Clean"] + kib["Private_Dirty"]
-    return [size / 1024 for size in (kib["Rss"], kib["Pss"], uss, min(anonymous, uss))]
+    sizes = (kib["Rss"], kib["Pss"], uss, min(anonymous, uss))
+    return [size / 1024 for size in sizes], in_segments / 1024
+
+
+def _segments(pid: int) -> dict[int, tuple[int, float]]:
+    """A segment is held by a descriptor, or under torch's "file_system" strategy by its name."""
+    found = {}
+    links = [entry.path for entry in os.scandir(os.fsencode(linux.PROC / f"{pid}/fd"))]
+    for path in [*links, *glob.glob(b"/dev/shm/torch_%d_*" % pid)]:
+        with contextlib.suppress(OSError):  # It has just been closed.
+            if maker := _SEGMENT.match(path) or _SEGMENT.match(os.readlink(path)):
+                status = os.stat(path)
+                found[status.st_ino] = int(maker[1]), status.st_blocks * 512 / host.MIB
+    return found
 
 
 def _portable(pid: int, gaps: dict[str, str]) -> list[float | None]:

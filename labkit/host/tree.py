@@ -38,6 +38,19 @@ def kind_of(process: psutil.Process) -> str:
     return ""
 
 
+def serves_others(process: psutil.Process) -> bool:
+    """Whether it is a helper or a forkserver, which ends once those that it serves have."""
+    kind = kind_of(process)
+    with contextlib.suppress(psutil.Error):
+        if kind == "forkserver":  # Its children have the same command line.
+            return kind_of(psutil.Process(process.ppid())) != "forkserver"
+    return kind == "helper"
+
+
+def asks_to_stop(number: int) -> bool:
+    return any(number == getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP"))
+
+
 def passed_signals() -> list[signal.Signals]:
     """The signals that are meant for a watched script, less those that the caller ignores."""
     names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")

@@ -18,5 +18,8 @@ class Windows(System):
     def in_foreground(self) -> bool:
         return True
 
-    def reap_children(self) -> None:
-        """Windows has no zombies."""
+    def reap_children(self) -> dict[int, int]:
+        return {}  # Windows has no zombies.
+
+    def end_by_signal(self, number: int) -> None:
+        """No exit code stands for a signal here."""

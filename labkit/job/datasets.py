@@ -3,6 +3,7 @@
 `arrays`, `flat` and `tensor` hold the same corpus, and `dicts` and `shared` the same annotations.
 """
 
+import contextlib
 import importlib
 import numbers
 import sys
@@ -153,6 +154,15 @@ def tokens_of(sample: Any) -> np.ndarray:
 def flatten(sentences: Iterable[np.ndarray]) -> Flat:
     parts = list(sentences)
     return Flat(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
+
+
+@contextlib.contextmanager
+def no_exit() -> Iterator[None]:
+    """A dataset's file that calls sys.exit, as argparse does, would look like a finished run."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"The dataset's code called sys.exit({error.code!r}).") from error
 
 
 def build(name: str, samples: int, rank: int, ranks: int, split: bool) -> Any:

@@ -7,9 +7,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from labkit.experiment import Experiment
-from labkit.job import gpu, loading
+from labkit.job import datasets, gpu, loading
 
 
+@datasets.no_exit()
 def produce(e: Experiment, queues: list[Any], finished: Any) -> None:
     torch.set_num_threads(1)
     loader = loading.make_loader(e, rank=0, ranks=1, deals_to=len(queues))

@@ -19,6 +19,7 @@ from labkit.job import datasets, gpu, loading, producer
 INPUTS = 16
 
 
+@datasets.no_exit()
 def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores.
     torch.set_num_threads(e.threads)

@@ -1,8 +1,7 @@
 """The parent of every job. It outlasts the job and the caller, and leaves nothing of the run.
 
-A kernel that is killed cannot clean up, so a separate process must. The keeper and its caller talk
-through files in the run's scratch folder: `keeper.json` and `exit.json` from the keeper, and `stop`
-to it.
+A kernel that is killed cannot clean up, so a separate process must. An experiment is killed at
+once. A watched script is asked first, and has a grace period to save its work.
 """
 
 import contextlib
@@ -21,10 +20,12 @@ from typing import Any
 import psutil
 
 from labkit import host
-from labkit.host.files import write_text
-from labkit.host.tree import alive, descendants, kind_of, passed_signals, pid_alive
+from labkit.host.tree import alive, descendants, kind_of, passed_signals, pid_alive, serves_others
+from labkit.launch.mailbox import Mailbox
 
 Poll = Callable[[], int | None]
+SAME_SIGNAL_S = 0.25  # A sender that signals every process gets round to all of them in this time.
+LEFT_AFTER_S = 0.5  # What ends this soon after the job was only tidying up.
 
 
 def end(find: Callable[[], Iterable[psutil.Process]], folder: Path) -> None:
@@ -49,41 +50,148 @@ def end(find: Callable[[], Iterable[psutil.Process]], folder: Path) -> None:
     host.system.remove_shared_memory({p for p in {*killed, *map(int, logged)} if not pid_alive(p)})
 
 
-def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None:
-    scratch, me = Path(request["scratch"]), psutil.Process()
-    folder = Path(request["variables"]["LABKIT_RUN"])
-    seen: set[psutil.Process] = set()
+class _Keeper:
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.grace_s: float = request["grace_s"]
+        self.pause_s = 0.05 if request["watching"] else 0.01
+        self.owner = psutil.Process(request["owner"])
+        self.mailbox = Mailbox(Path(request["scratch"]))
+        self.news = self.mailbox.news
+        self.me = psutil.Process()
+        self.seen: set[psutil.Process] = set()
+        self.heard: dict[int, float] = {}  # When each signal last reached this process.
+        self.passed: dict[int, float] = {}  # When this process last sent it to the job.
+        self.handled = 0.0
+        self.poll: Poll = lambda: None
 
-    def family() -> set[psutil.Process]:
-        seen.update(descendants(me))
-        seen.difference_update([process for process in seen if not alive(process)])
-        return seen
+    def family(self) -> set[psutil.Process]:
+        self.seen.update(descendants(self.me))
+        self.seen = {process for process in self.seen if alive(process)}
+        return self.seen
 
-    try:
-        owner = psutil.Process(request["owner"])
+    def start(self, start: Callable[[], tuple[int, Poll]]) -> None:
         host.system.adopt_orphans()
-        for number in passed_signals():
-            signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, the job does not inherit it.
-        pid, poll = start()
-        write_text(scratch / "keeper.json", json.dumps({"keeper": me.pid, "job": pid}))
+        for number in passed_signals():  # Unlike SIG_IGN, a handler is not inherited by the job.
+            signal.signal(number, lambda heard, _: self.heard.update({heard: time.time()}))
+        self.news["keeper"] = self.me.pid
+        try:
+            self.news["job"], self.poll = start()
+        except OSError as error:
+            self.news["error"], self.news["code"] = error.strerror or str(error), 126
+        self.mailbox.send_news()
+
+    def follow(self) -> None:
+        """Return when the job has exited, or is to be ended."""
         looked = time.time()
-        while (code := poll()) is None and alive(owner) and not (scratch / "stop").exists():
-            time.sleep(0.1 if request["watching"] else 0.01)
+        while "code" not in self.news and "end" not in self.mailbox.orders and alive(self.owner):
+            self._pause()
             if not host.system.adopts_orphans and time.time() > looked + 0.5:
                 looked = time.time()
-                family()  # Orphans are not adopted here, so they must be known beforehand.
-        end(family, folder)
-        host.system.reap_children()
+                self.family()  # Orphans are not adopted here, so they must be known beforehand.
+
+    def wind_down(self) -> None:
+        """Give what is still running its grace. No process gets SIGTERM twice.
+
+        Only processes without a parent in the job are signalled: a launcher tells its own ranks,
+        and a rank whose workers are killed cannot finish its checkpoint.
+        """
+
+        def lately(times: dict[int, float], number: int) -> bool:
+            return time.time() - times.get(number, 0) < self.grace_s
+
+        self._pause()
+        told = set(self.family()) if lately(self.heard, signal.SIGTERM) else set()
+        if lately(self.passed, signal.SIGTERM):
+            told |= {process for process in self.family() if process.pid == self.news["job"]}
+        # After Ctrl-C the job is stopping already, and SIGTERM would cut that short.
+        stopping = "code" not in self.news or lately(self.passed, signal.SIGTERM)
+        stopping = stopping and not lately(self.heard, signal.SIGINT)
+        for last in (False, True):
+            began = time.time()
+            while (left := self._left()) and time.time() < began + self.grace_s:
+                for process in self._tops(left) - told if stopping or last else ():
+                    # What reads another's output ends with it, and must not lose the last lines.
+                    job = process.pid == self.news["job"]
+                    if last or job or not host.system.reads_a_pipe_of_the_job(process.pid):
+                        told.add(process)
+                        self.news["terminated"] = True
+                        with contextlib.suppress(psutil.Error):
+                            process.terminate()
+                if "terminated" not in self.news and time.time() > began + LEFT_AFTER_S:
+                    self._name(left)
+                if self.mailbox.orders.get("end") == "now":
+                    return
+                self._pause()
+            if self._tops(left) <= told:
+                return
+
+    def finish(self, folder: Path) -> None:
+        self.news["killed"] = bool(self.grace_s and self._left())
+        end(self.family, folder)
+        codes = host.system.reap_children()
+        if self.grace_s and self.news.get("job") in codes:
+            self.news["code"] = codes[self.news["job"]]
         times = os.times()
-        ending = {"code": code, "cpu_s": times.children_user + times.children_system}
-        write_text(scratch / "exit.json", json.dumps(ending))
-        while scratch.exists() and alive(owner):
+        self.news["cpu_s"] = times.children_user + times.children_system
+        self.mailbox.send_news()
+        while "done" not in self.mailbox.fetch_orders() and alive(self.owner):
             time.sleep(0.01)
-    except psutil.NoSuchProcess:
-        pass  # The caller died before the job began.
+
+    def _pause(self) -> None:
+        """Wait a moment, collect the job and any orphans that have ended, and pass signals on."""
+        time.sleep(self.pause_s)
+        code = None if "code" in self.news else self.poll()
+        code = host.system.reap_children().get(self.news.get("job", 0), code)
+        if code is not None and "code" not in self.news:
+            self.news["code"], self.news["exited"] = code, time.time()
+            self.mailbox.send_news()
+        for when, number in self.mailbox.fetch_orders().get("signals", ()):
+            if self.handled < when < time.time() - SAME_SIGNAL_S:
+                self.handled = when
+                # A terminal or a scheduler that reached this process has reached the job too.
+                if self.heard.get(number, 0) < when - SAME_SIGNAL_S:
+                    self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        self.passed[number] = time.time()
+        for process in self._tops(self._left()):
+            if "code" in self.news or process.pid == self.news["job"]:
+                with contextlib.suppress(psutil.Error, ValueError):
+                    process.send_signal(number)
+
+    def _left(self) -> set[psutil.Process]:
+        return {process for process in self.family() if not serves_others(process)}
+
+    def _tops(self, left: set[psutil.Process]) -> set[psutil.Process]:
+        tops = set()
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                if left.isdisjoint(process.parents()):
+                    tops.add(process)
+        return tops
+
+    def _name(self, left: set[psutil.Process]) -> None:
+        if "code" in self.news and "left" not in self.news:
+            with contextlib.suppress(psutil.Error):
+                self.news["left"] = sorted((p.pid, p.name()[:24]) for p in self._tops(left))[:20]
+                self.mailbox.send_news()
+
+
+def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None:
+    folder = Path(request["variables"]["LABKIT_RUN"])
+    try:
+        keeper = _Keeper(request)
+    except (psutil.NoSuchProcess, FileNotFoundError):  # The caller left before the job began.
+        return shutil.rmtree(request["scratch"], ignore_errors=True)
+    try:
+        keeper.start(start)
+        keeper.follow()
+        if keeper.grace_s and "job" in keeper.news:
+            keeper.wind_down()
+        keeper.finish(folder)
     finally:
-        end(family, folder)
-        shutil.rmtree(scratch, ignore_errors=True)
+        keeper.mailbox.close()
+        shutil.rmtree(request["scratch"], ignore_errors=True)
 
 
 def start_command(request: dict[str, Any]) -> tuple[int, Poll]:

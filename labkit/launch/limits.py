@@ -57,7 +57,16 @@ def estimate_mib(experiment: Experiment) -> float:
     model = 3 * 4 * e.model_width**2 / host.MIB
     rank = (50 if e.launcher == "warm" else 200) + model
     indices = e.samples * 40 / host.MIB * (e.dataset != "stream")
-    return 200 + indices + e.world_size * rank + loaders * (data + e.num_workers * worker)
+    processes = 200 + indices + e.world_size * rank + loaders * (data + e.num_workers * worker)
+    return processes + queued_mib(e)
+
+
+def queued_mib(e: Experiment) -> float:
+    """The batches in shared memory when every queue is full. A sample is 60 numbers of 2 bytes."""
+    batches = e.num_workers * e.prefetch_factor + 1 if e.num_workers else 0
+    loaders = 1 if e.feed == "producer" else e.world_size
+    share = e.samples if e.split == "none" else e.samples / loaders
+    return loaders * min(batches * e.batch_size, share) * 60 * 2 / host.MIB
 
 
 def check(experiment: Experiment) -> None:
@@ -129,9 +138,7 @@ def _check_platform(experiment: Experiment) -> None:
 
 
 def _check_resources(e: Experiment) -> None:
-    batches = e.world_size * e.num_workers * e.prefetch_factor
-    needed = batches * min(e.batch_size, e.samples) * 60 * 2 / host.MIB
-    free = host.system.free_shared_memory_mib()
+    needed, free = queued_mib(e), host.system.free_shared_memory_mib()
     if free is not None and needed > free:
         raise Unavailable(
             f"Batches in flight need about {needed:,.1f} MiB of shared memory, and /dev/shm has "

@@ -1,10 +1,13 @@
 """Follows one run: reads the probe's events, samples memory, and serves end-of-epoch holds."""
 
 import contextlib
+import errno
 import json
 import os
+import shutil
 import time
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,11 +15,13 @@ from typing import Any
 import psutil
 
 from labkit import host
+from labkit.errors import warn
 from labkit.host import gpu, memory
 from labkit.host.tree import descendants, kind_of, pid_alive
+from labkit.launch.mailbox import Mailbox
 from labkit.probe import events
-from labkit.probe.epoch import PROGRESS
 from labkit.probe.log import FULL_BYTES
+from labkit.probe.progress import ROW
 from labkit.records import folders
 from labkit.records.run import Run, Sample, typed
 
@@ -27,62 +32,134 @@ MOST_BYTES = 28 * host.MIB  # With the probe's 17 MiB, a run folder stays under 
 class Recorder:
     """`readers` is how many processes reach the end of an epoch together, if that is known."""
 
-    def __init__(self, run: Run, folder: Path, scratch: Path, readers: int | None) -> None:
-        self.run, self.folder, self.scratch, self.readers = run, folder, scratch, readers
+    def __init__(self, run: Run, folder: Path, mailbox: Mailbox, readers: int | None) -> None:
+        self.run, self.folder, self.mailbox, self.readers = run, folder, mailbox, readers
+        self.scratch = mailbox.path.parent
         self.processes: dict[int, psutil.Process] = {}
         self.family: dict[int, psutil.Process] = {}  # Those of the latest sample.
+        self.workers: set[int] = set()
         self.total_mib = 0.0
         self.first_error: float | None = None
         self.reads_gpu = bool(run.meta["gpu_before"]["devices"])
         self._gaps = run.meta["memory_gaps"]
         self._offsets: dict[str, int] = {}
-        self._holds: dict[tuple[int, int], list[events.Hold]] = {}
-        self._served: set[tuple[int, int]] = set()
+        self._holds: dict[tuple[int, int, bool], list[events.Hold]] = {}
+        self._served: set[tuple[int, int, bool]] = set()
         self._ready: set[int] = set()
         self._ranks: set[int] = set()
         self._next_sample = 0.0
         self._bytes = 0
 
     def step(self, root: psutil.Process) -> None:
-        self.read_events()
+        if "incomplete" in self.run.meta:
+            with contextlib.suppress(OSError):  # Nothing is read, so no rank need wait.
+                for ticket in self.scratch.glob("hold-*"):
+                    ticket.rmdir()
+            return
+        with self._carefully():
+            self._read_events()
+            self._serve_holds(root)
+            if time.time() >= self._next_sample:
+                self._sample(root)
+
+    def last_look(self, root: psutil.Process) -> None:
+        """Read the job in full before it is stopped."""
+        if "incomplete" not in self.run.meta:
+            with self._carefully():
+                self._read_events()
+                self._sample(root, detailed=True)
+
+    def finish(self) -> None:
+        """Add how far each loader got, which a hung or killed rank could not report itself."""
+        with self._carefully():
+            self._read_events()
+            last = [
+                events.Progress(*counts).record(int(file.name.partition("-")[2]), t)
+                for file in self.scratch.glob("progress-*")
+                if len(table := file.read_bytes()) % ROW.size == 0
+                for *counts, t in ROW.iter_unpack(table)
+                if t
+            ]
+            self.run.events += last
+            for record in last:
+                folders.append(self.folder / "events-end.jsonl", record)
+        self.run.meta["log_full"] = max(self._offsets.values(), default=0) > FULL_BYTES
+        self.run.meta["records"] = len(self.run.events) + len(self.run.memory)
+
+    def stop(self, reason: str) -> None:
+        if "incomplete" not in self.run.meta:
+            self.run.meta["incomplete"] = reason
+            if self.run.watched:
+                warn(f"Recording has stopped, as {reason}. The command itself is not affected.")
+
+    @contextlib.contextmanager
+    def _carefully(self) -> Iterator[None]:
+        """A failure ends the recording, and not the job."""
+        try:
+            yield
+            if self.mailbox.probe_could_not_write() or not self.mailbox.path.exists():
+                self.stop(self._why_not_written())
+        except OSError as error:
+            self.stop(self._why_not_written(error))
+        except Exception:
+            if not self.run.watched:
+                raise
+            self.stop(f"labkit failed ({traceback.format_exc().splitlines()[-1]})")
+
+    def _why_not_written(self, error: OSError | None = None) -> str:
+        temporary = "labkit's folder in TMPDIR"
+        own = temporary if self.folder.parent == self.scratch else "the run's folder"
+        for file, name in ((self.mailbox.path, temporary), (self.folder / "run.json", own)):
+            try:
+                if shutil.disk_usage(file).free < host.MIB:
+                    return f"the disk of {name} is full"
+            except OSError:
+                return f"{name} was removed"
+        if error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"the disk of {own} is full"
+        return f"a record could not be written ({error.strerror if error else 'no room, perhaps'})"
+
+    def _read_events(self) -> None:
+        (self.folder / "run.json").stat()  # A script may empty the folder and leave it standing.
+        for entry in os.scandir(self.folder):
+            file, offset = entry.path, self._offsets.get(entry.path, 0)
+            if not entry.name.startswith("events") or os.stat(file).st_size == offset:
+                continue
+            with open(file, "rb") as log:
+                log.seek(offset)
+                text = log.read()
+            whole = text[: text.rfind(b"\n") + 1]
+            self._offsets[file] = offset + len(whole)
+            for line in whole.splitlines():
+                try:
+                    self._note(json.loads(line))
+                except ValueError:  # A full disk cuts a line short.
+                    self.stop(self._why_not_written())
+
+    def _serve_holds(self, root: psutil.Process) -> None:
         for key, arrived in list(self._holds.items()):
             if key in self._served or self._may_measure(arrived):
                 if key not in self._served:
                     self._served.add(key)
-                    self.sample(root, hold=key)
+                    detailed = len(self._served) <= HOLDS_WITH_COMPONENTS or key[2]
+                    self._sample(root, hold=key[:2], detailed=detailed)
                 for event in self._holds.pop(key):
                     with contextlib.suppress(OSError):
                         (self.scratch / f"hold-{event.pid}").rmdir()
-        if time.time() >= self._next_sample:
-            self.sample(root)
 
-    def read_events(self) -> None:
-        for entry in os.scandir(self.folder):
-            file = entry.path
-            if not entry.name.startswith("events") or os.stat(file).st_size == self._offsets.get(
-                file
-            ):
-                continue
-            with open(file, "rb") as log:
-                log.seek(self._offsets.get(file, 0))
-                text = log.read()
-            whole = text[: text.rfind(b"\n") + 1]
-            self._offsets[file] = self._offsets.get(file, 0) + len(whole)
-            for line in whole.splitlines():
-                with contextlib.suppress(ValueError):  # A full disk cuts a line short.
-                    self._note(json.loads(line))
-
-    def sample(self, root: psutil.Process, hold: tuple[int, int] | None = None) -> None:
+    def _sample(
+        self, root: psutil.Process, hold: tuple[int, int] | None = None, detailed: bool = False
+    ) -> None:
         """Read every process under `root`, and decide when to do so again."""
         began, cpu_began = time.time(), time.thread_time()
         row: Sample = {"t": began, "processes": {}}
         self.family = {process.pid: process for process in descendants(root)}
         # During a hold the job's cores are idle, and the kernel does most of a reading's work.
         each: Any = _in_threads if hold else map
-        readings = each(lambda pid: memory.read(pid, self._gaps), self.family)
-        for process, figures in zip(self.family.values(), readings, strict=True):
-            if figures is not None:
-                row["processes"][str(process.pid)] = figures
+        readings = list(each(lambda pid: memory.examine(pid, self._gaps), self.family))
+        for process, reading in zip(self.family.values(), readings, strict=True):
+            if reading is not None:
+                row["processes"][str(process.pid)] = reading.figures
             if self.processes.get(process.pid) != process or hold or not self._ready:
                 self.processes[process.pid] = process
                 with contextlib.suppress(psutil.Error):
@@ -90,12 +167,15 @@ class Recorder:
                     row.setdefault("kinds", {})[str(process.pid)] = known
         if hold:
             row["hold"] = hold
-            if not self._gaps and len(self._served) <= HOLDS_WITH_COMPONENTS:
-                parts = each(memory.components, map(int, row["processes"]))
-                row["components"] = dict(zip(row["processes"], parts, strict=True))
+        if not self._gaps:
+            row["queued"], row["unmapped"] = memory.in_transit(readings, self.workers)
+        if detailed and not self._gaps:
+            parts = each(memory.components, map(int, row["processes"]))
+            row["components"] = dict(zip(row["processes"], parts, strict=True))
         if self.reads_gpu:
             row["gpu"] = gpu.read()
-        self.total_mib = sum(f[1] or f[2] or f[0] for f in row["processes"].values())
+        held = sum(f[1] or f[2] or f[0] for f in row["processes"].values())
+        self.total_mib = held + row.get("unmapped", 0)
         if self._bytes < MOST_BYTES and row["processes"]:
             self.run.memory.append(row)
             self._bytes += folders.append(self.folder / "memory.jsonl", row)
@@ -104,25 +184,14 @@ class Recorder:
         age = began - self.run.meta["began"]
         self._next_sample = time.time() + max(0.2, cost * (12 if self.readers else 100), age / 100)
 
-    def finish(self) -> None:
-        """Add how far each loader got, which a hung or killed rank could not report itself."""
-        for file in self.scratch.glob("progress-*"):
-            pid = int(file.name.partition("-")[2])
-            for loader, epoch, batches, samples, wait_s, t in PROGRESS.iter_unpack(
-                file.read_bytes()
-            ):
-                if batches:
-                    progress = events.Progress(loader, epoch, batches, samples, wait_s)
-                    folders.append(self.folder / "events-end.jsonl", progress.record(pid, t))
-        self.read_events()
-        self.run.meta["log_full"] = max(self._offsets.values(), default=0) > FULL_BYTES
-
     def _note(self, record: dict[str, Any]) -> None:
         self.run.events.append(record)
         kind = events.KINDS.get(record["event"])
         if kind is events.Hold:
             hold = typed(record, events.Hold, self.folder)
-            self._holds.setdefault((hold.loader, hold.epoch), []).append(hold)
+            self._holds.setdefault((hold.loader, hold.epoch, hold.last), []).append(hold)
+        elif kind is events.WorkerStarted:
+            self.workers.add(record["worker_pid"])
         elif kind is events.WorkerReady:
             self._ready.add(record["pid"])
         elif kind is events.JoinedGroup:

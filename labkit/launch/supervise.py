@@ -1,11 +1,9 @@
 """Runs one job under the probe and the recorder, from its first process to its last."""
 
 import contextlib
-import errno
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,16 +18,19 @@ import psutil
 
 import labkit
 from labkit import host
+from labkit.errors import warn
 from labkit.host import gpu, machine
-from labkit.host.tree import alive, descendants
+from labkit.host.tree import alive, asks_to_stop, descendants
 from labkit.launch import keeper, limits, warm
+from labkit.launch.guard import Guard
+from labkit.launch.mailbox import Mailbox
 from labkit.launch.recorder import Recorder
 from labkit.records import folders
 from labkit.records.run import Meta, Purpose, Run, Status, new_run_id
 
 BOOT = Path(labkit.__file__).with_name("probe") / "boot"
-GRACE_S = 2.0  # How long a failing or interrupted job may take to end by itself.
-Ending = tuple[Status, str | None]  # With the reason.
+ANSWER_S = 60  # A script that exits this soon after a signal to stop was stopped by it.
+KEEPER_GONE = "the process that labkit started to hold the run ended early"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,8 @@ class Job:
     """From the scratch folder to the command and its extra environment variables."""
     purpose: Purpose
     timeout_s: float | None
+    grace_s: float = 0
+    """From SIGTERM to SIGKILL."""
     readers: int | None = None
     """How many processes reach the end of an epoch together, where that is known."""
     warm: bool = False
@@ -52,6 +55,8 @@ class Control:
     signals: list[int] = field(default_factory=list)
     """Signals that wait to be passed on to the job."""
     interrupted: bool = False
+    runs: list[Run] = field(default_factory=list)
+    """Every run so far, from the moment it starts."""
 
 
 def supervise(job: Job, out: Path | None, control: Control) -> Run:
@@ -60,49 +65,51 @@ def supervise(job: Job, out: Path | None, control: Control) -> Run:
     if job.warm:
         warm.wait(control.cancel)
     with gpu.hold(), contextlib.closing(_Session(job, out, control)) as session:
-        ending: Ending | None
-        try:
-            session.start()
-            ending = session.follow()
-        except KeyboardInterrupt:
-            control.interrupted = True
-            ending = "cancelled", "The run was interrupted."
-            session.interrupt()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            ending = "failed", f"The disk of {session.folder} is full. Free some space."
-        return session.finish(ending)
+        control.runs.append(session.run)
+        step = session.start
+        while session.run.meta["status"] == "running":
+            try:
+                first, step = step, session.follow
+                first()
+            except KeyboardInterrupt:
+                session.interrupts += 1 + session.said_left  # The second ends the grace.
+                control.interrupted = True
+        return session.run
 
 
 class _Session:
     def __init__(self, job: Job, out: Path | None, control: Control) -> None:
         self.job, self.control, self.watching = job, control, job.purpose["mode"] == "watch"
-        self.budget = limits.budget()
-        meta: Meta = {
+        self.guard = Guard()
+        self.meta: Meta = {
             "run_id": new_run_id(),
             "labkit": labkit.__version__,
             "status": "running",
             "began": time.time(),
+            "owner": os.getpid(),
             "machine": machine.describe(),
             "memory_gaps": host.system.memory_gaps(),
+            "memory_limit": machine.memory_limit(),
             "gpu_before": gpu.read(),
             **job.purpose,
         }
-        self.run = Run(meta)
+        self.run = Run(self.meta)
         self.scratch = Path(tempfile.mkdtemp(prefix="labkit-"))
-        self.folder = (out or self.scratch) / meta["run_id"]
-        self.recorder = Recorder(self.run, self.folder, self.scratch, job.readers)
+        self.folder = (out or self.scratch) / self.run.id
+        self.mailbox = Mailbox(self.scratch, create=True)
+        self.recorder = Recorder(self.run, self.folder, self.mailbox, job.readers)
         self.popen: subprocess.Popen[bytes] | None = None
         self.keeper: psutil.Process | None = None
         self.process: psutil.Process | None = None
-        self.started = False
-        self.killed: tuple[float, str] | None = None
+        self.started = self.said_left = False
+        self.interrupts = 0
+        self.ending: tuple[Status, str | None] | None = None  # Why labkit stops the job.
+        self.stop_asked: float | None = None
         self.cpu_before = _others_cpu_s()
 
     def start(self) -> None:
         self.folder.mkdir(mode=0o700)
-        folders.write_meta(self.folder, self.run.meta)
+        folders.write_meta(self.folder, self.meta)
         if self.control.cancel.is_set():
             return
         command, variables = self.job.prepare(self.scratch)
@@ -120,153 +127,128 @@ class _Session:
             "scratch": str(self.scratch),
             "owner": os.getpid(),
             "watching": self.watching,
+            "grace_s": self.job.grace_s,
             "log": str(log),
         }
-        self.started = True
-        if self.job.warm:
-            return warm.submit(request)
         argv = [sys.executable, "-P", "-m", "labkit.launch.keeper", json.dumps(request)]
-        if self.watching:  # The script keeps the caller's terminal, input, output and descriptors.
+        if self.job.warm:
+            warm.submit(request)
+        elif self.watching:  # The script keeps the caller's terminal, streams and descriptors.
             session: Mapping[str, Any] = (
                 {} if host.system.in_foreground() else host.system.own_session
             )
             self.popen = subprocess.Popen(argv, close_fds=False, **session)
-            return
-        with log.open("ab") as output:
-            self.popen = subprocess.Popen(
-                argv,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                **host.system.own_session,
-            )
+        else:
+            with log.open("ab") as output:
+                self.popen = subprocess.Popen(
+                    argv,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    **host.system.own_session,
+                )
+        self.started = True
 
-    def follow(self) -> Ending | None:
-        """Watch until the job exits (None), or until it must be stopped (status and reason)."""
-        shown = guarded = 0.0
-        while not (self.scratch / "exit.json").exists():
-            if self.control.cancel.is_set():
-                return "cancelled", "The run was cancelled."
-            timeout_s = self.job.timeout_s
-            if timeout_s is not None and time.time() > self.run.meta["began"] + timeout_s:
-                advice = "" if self.watching else " Raise timeout_s if it needs longer."
-                return "timeout", f"The run was stopped after {timeout_s:g} s.{advice}"
-            if self._meet_keeper():
-                assert self.keeper
+    def follow(self) -> None:
+        """Record until no process is left. After an interrupt it is simply called again."""
+        shown = len(self.run.memory)
+        while True:
+            gone, news = self._keeper_gone(), self.mailbox.fetch_news()
+            if "cpu_s" in news:
+                break
+            self._meet_keeper()
+            self._decide()
+            late = self.ending and time.time() > (self.stop_asked or 0) + 2 * self.job.grace_s + 15
+            if (gone or late) and not self._goes_on_alone():
+                break
+            if self.keeper is not None and (self.watching or self.ending is None):
                 self.recorder.step(self.keeper)
-                self._pass_signals()
-            if time.time() > guarded + (1 if self.watching else 0.1):
-                guarded = time.time()
-                if trouble := self._trouble():
-                    return "failed", trouble[0]
+            self._mind_leftovers()
             if len(self.run.memory) > shown:
                 shown = len(self.run.memory)
                 self.control.on_update(self.run)
             time.sleep(0.05 if self.watching else 0.01)
-        return None
-
-    def interrupt(self) -> None:
-        """Give a watched script the Ctrl-C that it would have had, and a moment to act on it."""
-        if self.watching and self.process is not None:
-            if not host.system.in_foreground():
-                self.control.signals.append(signal.SIGINT)
-                self._pass_signals()
-            with contextlib.suppress(KeyboardInterrupt):
-                self._wait_for_exit(GRACE_S)
-
-    def finish(self, ending: Ending | None) -> Run:
-        if ending is not None and self.keeper is not None:
-            with contextlib.suppress(OSError):
-                self.recorder.sample(self.keeper)
-        exited = self._stop()
-        meta = self.run.meta
-        meta["wall_s"] = time.time() - meta["began"]
-        meta["exit_code"] = code = exited.get("code")
-        if ending is None:
-            stopped = code in (-signal.SIGINT, -signal.SIGTERM) and self.watching
-            status: Status = "ok" if code == 0 else "cancelled" if stopped else "failed"
-            ending = status, None
-        meta["status"], meta["error"] = ending
-        if "cpu_s" in exited and host.system.adopts_orphans:
-            others = _others_cpu_s() - self.cpu_before - exited["cpu_s"]
-            meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
-        with contextlib.suppress(OSError):  # On a full disk the caller still gets the run.
-            self.recorder.finish()
-            folders.write_meta(self.folder, meta)
-        with contextlib.suppress(OSError):
-            self.run.output = (self.folder / "output.log").read_text(errors="replace")
-        return self.run
+        self._finish()
 
     def close(self) -> None:
-        self._stop()
+        """Also after an error of labkit's own, so the keeper has the time to stop the job gently."""
+        over = "cpu_s" in self.mailbox.news or not self.started
+        self.mailbox.orders.setdefault("end", "gently")
+        self.mailbox.orders["done"] = True
+        self.mailbox.send_orders()
+        self.mailbox.close()
+        deadline = time.time() + (3 if over else 2 * self.job.grace_s + 9)
+        while not self._keeper_gone() and time.time() < deadline:
+            time.sleep(0.002)
         shutil.rmtree(self.scratch, ignore_errors=True)
         if self.popen is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.popen.wait(3)
             self.popen.kill()
             self.popen.wait()
-        elif self.keeper is not None:
-            deadline = time.time() + 3
-            while alive(self.keeper) and time.time() < deadline:
-                time.sleep(0.002)
 
-    def _meet_keeper(self) -> bool:
-        if self.keeper is None and (file := self.scratch / "keeper.json").exists():
-            pids = json.loads(file.read_text())
+    def _decide(self) -> None:
+        """Pass signals on, and have the job ended if there is a reason to."""
+        orders, timeout_s = self.mailbox.orders, self.job.timeout_s
+        while self.control.signals:
+            number = self.control.signals.pop(0)
+            orders["signals"] = [*orders.get("signals", [])[-30:], (time.time(), number)]
+            self.mailbox.send_orders()
+            if asks_to_stop(number):
+                self._note_stop()
+        if self.interrupts:
+            self._end("cancelled", "The run was interrupted.", now=self.interrupts > 1)
+        elif self.ending is not None or "code" in self.mailbox.news:
+            return
+        elif self.control.cancel.is_set():
+            self._end("cancelled", "The run was cancelled.")
+        elif timeout_s is not None and time.time() > self.meta["began"] + timeout_s:
+            advice = "" if self.watching else " Raise timeout_s if it needs longer."
+            self._end("timeout", f"The run was stopped after {timeout_s:g} s.{advice}")
+        elif not self.watching and (trouble := self.guard.trouble(self.recorder)):
+            self._end("failed", trouble[0])
+
+    def _end(self, status: Status, reason: str | None, now: bool = False) -> None:
+        if self.ending is None and "code" not in self.mailbox.news:
+            self._note_stop()
+            self.ending = status, reason
+        if self.mailbox.orders.get("end") != "now":
+            self.mailbox.orders["end"] = "now" if now else "gently"
+        self.mailbox.send_orders()
+
+    def _note_stop(self) -> None:
+        """The last reading of the job as it was running."""
+        if "code" not in self.mailbox.news:
+            self.stop_asked = time.time()
+            if self.keeper is not None:
+                self.recorder.last_look(self.keeper)
+        else:
+            self.stop_asked = self.stop_asked or time.time()
+
+    def _mind_leftovers(self) -> None:
+        left = self.mailbox.news.get("left")
+        if not left or self.said_left:
+            return
+        self.said_left = True
+        if all(pid in self.recorder.workers for pid, _ in left):  # Their rank is gone.
+            self.mailbox.orders["end"] = "now"
+            self.mailbox.send_orders()
+        else:
+            self.meta["left_running"] = [name for _, name in left]
+            names = ", ".join(f"{name} ({pid})" for pid, name in left)
+            warn(f"The command has exited. Waiting up to {self.job.grace_s:g} s for {names}.")
+
+    def _goes_on_alone(self) -> bool:
+        """Without its keeper, a watched script is left to finish. All else is ended from here."""
+        if self.started and self.watching and self.process and alive(self.process):
+            self.recorder.stop(KEEPER_GONE)
             with contextlib.suppress(psutil.Error):
-                self.keeper = psutil.Process(pids["keeper"])
-                self.process = psutil.Process(pids["job"])
-        return self.keeper is not None
-
-    def _keeper_gone(self) -> bool:
-        if self.popen is not None:
-            return self.popen.poll() is not None
-        return not self.started or (self.keeper is not None and not alive(self.keeper))
-
-    def _pass_signals(self) -> None:
-        while self.control.signals and self.process is not None:
-            with contextlib.suppress(psutil.Error, ValueError):
-                self.process.send_signal(self.control.signals.pop(0))
-
-    def _trouble(self) -> tuple[str | None] | None:
-        """Why the job must be stopped now. `(None,)` leaves the telling to its own traceback."""
-        if self._keeper_gone():
-            return ("The process that labkit started to hold the run ended early.",)
-        if self.watching:
-            return None
-        allowed, source = self.budget
-        free, limit = machine.free_memory()
-        if self.recorder.total_mib > allowed or free < limits.RESERVE_MIB:
-            over = f"its limit of {allowed:,.0f} MiB ({source})"
-            over = over if self.recorder.total_mib > allowed else f"what is free of {limit}"
-            return (f"The run was stopped as it grew past {over}. Lower num_workers or samples.",)
-        # A rank can wait for ever on a worker that died while it was starting.
-        for pid in self.recorder.family if not self.killed else ():
-            if (name := host.system.killed_by(pid)) and name != "SIGTERM":
-                self.killed = time.time(), f"Process {pid} was killed by {name}."
-        first_error = self.recorder.first_error
-        if first_error is not None and time.time() > first_error + GRACE_S:
-            return (None,)
-        if self.killed and time.time() > self.killed[0] + GRACE_S:
-            return (self.killed[1],)
-        return None
-
-    def _wait_for_exit(self, seconds: float) -> None:
-        deadline = time.time() + seconds
-        while not (self.scratch / "exit.json").exists() and time.time() < deadline:
-            self._meet_keeper()
-            if self._keeper_gone():
-                return
-            time.sleep(0.005)
-
-    def _stop(self) -> dict[str, Any]:
-        """Have the keeper end the job. If the keeper is gone, end what was seen of it."""
-        file = self.scratch / "exit.json"
-        with contextlib.suppress(OSError):
-            (self.scratch / "stop").touch()
-            self._wait_for_exit(9)
-            return json.loads(file.read_text())
-        self.started = False
+                for _, number in self.mailbox.orders.pop("signals", ()):
+                    self.process.send_signal(number)
+                if self.ending is None:
+                    return True
+                self.process.terminate()
+                self.process.wait(self.job.grace_s)
+        if self.started and self.ending is None:
+            self.ending = "failed", f"{KEEPER_GONE.capitalize()}, so the exit code is unknown."
         known = {*self.recorder.processes.values(), *filter(None, [self.process])}
 
         def family() -> set[psutil.Process]:
@@ -274,7 +256,44 @@ class _Session:
             return known
 
         keeper.end(family, self.folder)
-        return {}
+        return False
+
+    def _finish(self) -> None:
+        meta, news = self.meta, self.mailbox.news
+        meta["wall_s"] = time.time() - meta["began"]
+        meta["exit_code"] = code = news.get("code")
+        if self.watching:
+            meta["killed"] = news.get("killed", False)
+        if "cpu_s" in news and host.system.adopts_orphans:
+            others = _others_cpu_s() - self.cpu_before - news["cpu_s"]
+            meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
+        asked, exited = self.stop_asked, news.get("exited", time.time())
+        stopped = asked is not None and (self.ending is not None or -1 < exited - asked < ANSWER_S)
+        if asked is not None and stopped:
+            meta["stopped_s"] = asked - meta["began"]
+        self.recorder.finish()
+        with contextlib.suppress(OSError):
+            self.run.output = (self.folder / "output.log").read_text(errors="replace")
+        stopped = stopped or (self.watching and code is not None and asks_to_stop(-code))
+        status: Status = "ok" if code == 0 else "cancelled" if stopped else "failed"
+        reason = news.get("error") and f"The command could not be started: {news['error']}."
+        meta["status"], meta["error"] = self.ending or (status, reason)
+        with contextlib.suppress(OSError):  # On a full disk the caller still gets the run.
+            folders.write_meta(self.folder, meta)
+
+    def _meet_keeper(self) -> None:
+        news = self.mailbox.news
+        if self.keeper is None and "job" in news:
+            with contextlib.suppress(psutil.Error):
+                self.keeper = psutil.Process(news["keeper"])
+                self.process = psutil.Process(news["job"])
+
+    def _keeper_gone(self) -> bool:
+        if self.popen is not None:
+            return self.popen.poll() is not None
+        if self.keeper is None and "keeper" in self.mailbox.news:
+            return not psutil.pid_exists(self.mailbox.news["keeper"])
+        return not self.started or (self.keeper is not None and not alive(self.keeper))
 
 
 def _others_cpu_s() -> float:

@@ -77,11 +77,7 @@ def _fork_job(request: dict[str, Any]) -> tuple[int, keeper.Poll]:
         finally:
             os._exit(code)
 
-    def poll() -> int | None:
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        return os.waitstatus_to_exitcode(status) if ended else None
-
-    return pid, poll
+    return pid, lambda: None  # The keeper collects it with its other children.
 
 
 def _run_job(request: dict[str, Any]) -> None:

@@ -173,16 +173,25 @@ def _measured(results: Results, column: str) -> pd.DataFrame:
     if column not in MEASURES:
         raise InvalidValue(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
     summary = results.summary
-    return summary[(summary["status"] == "ok") & summary[column].notna()]
+    # A watched script is often stopped on purpose, and its figures hold up to there.
+    stopped = summary["command"].notna() & summary["status"].isin(["timeout", "cancelled"])
+    return summary[((summary["status"] == "ok") | stopped) & summary[column].notna()]
 
 
 def _against_workers(results: Results, ax: Axes | None, column: str, title: str) -> Axes:
     good = _measured(results, column)
     ax = style.axes(ax)
-    method = (
-        good["start_method_used"].fillna(good["start_method"]).fillna(good["default_start_method"])
-    )
+    used = results.summary["start_method_used"].dropna().unique()
+    method = good["start_method_used"].fillna(good["start_method"])
+    if len(used) == 1:  # A script without workers does not show which method it would use.
+        method = method.mask(method.isna() & good["command"].notna(), used[0])
+    method = method.fillna(good["default_start_method"])
     others = [key for key in results.varying() if key not in ("num_workers", "start_method")]
+    summary = results.summary
+    if "source" in others and summary["command"].notna().all():
+        counts = summary.groupby("source")["num_workers"].agg(["nunique", "first"])
+        if (counts["nunique"] == 1).all() and counts["first"].is_unique:
+            others.remove("source")  # A folder for each number of workers.
     lines = list(good.assign(method=method).groupby(["method", *others], dropna=False, sort=False))
     dashes: dict[Any, Any] = {
         name: itertools.cycle(("-", "--", ":", "-.")) for name in style.METHODS

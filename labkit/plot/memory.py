@@ -1,5 +1,7 @@
 """Pictures of where one run's host memory goes."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 
 from labkit.analysis.results import Results
@@ -52,11 +54,22 @@ def memory_over_time(results: Results, ax: Axes | None = None, *, metric: str = 
 
 
 def job_memory(results: Results, ax: Axes | None = None) -> Axes:
-    """The sum of RSS, which `top` suggests, beside the PSS that the job really costs."""
+    """The sum of RSS, which `top` suggests, beside PSS. Where batches add much, also the peak."""
     run, ax = style.one_run(results), style.axes(ax)
     present = run.processes.loc[run.processes["in_total"], ["host", "pid"]]
-    sums = run.components.merge(present).groupby("kind")[["rss_mib", "pss_mib"]].sum()
+    parts, when = run.components.merge(present), ""
+    if parts["pid"].nunique() < len(present) and len(run.components):  # An earlier reading has all.
+        times = run.components.groupby("host")["time_s"].transform("max")
+        parts, when = (
+            run.components[run.components["time_s"] == times],
+            f", at {times.max():,.0f} s",
+        )
+        present = parts[["host", "pid"]].drop_duplicates()
+    sums = parts.groupby("kind")[["rss_mib", "pss_mib"]].sum()
+    peak, queued = (run.summary[name].max() for name in ("peak_mib", "queued_mib"))
+    with_peak = not sums.empty and queued > 0.05 * peak
     names = ["Sum of RSS\n(what top suggests)", "Sum of PSS\n(what it costs)"]
+    names = ["Sum of RSS", "Sum of PSS"] if with_peak else names
     below = sums.iloc[:0].sum()
     for kind, colour in zip(_KINDS, style.OTHERS, strict=False):
         if kind in sums.index:
@@ -67,11 +80,16 @@ def job_memory(results: Results, ax: Axes | None = None) -> Axes:
         style.nothing(ax, run.why_missing("total_pss_mib") or "components were not recorded")
     else:
         ax.bar_label(bars, [f"{total:,.0f} MiB" for total in below], fontsize=13, padding=3)
-        ax.set_ylim(0, 1.12 * below.max())
+        if with_peak:
+            name, rest = "At the peak\n(what it costs)", peak - queued
+            ax.bar(name, rest, 0.6, color="#CCCCCC", label="all else at the peak")
+            look: dict[str, Any] = {"color": "white", "edgecolor": "black", "hatch": "//"}
+            bars = ax.bar(name, queued, 0.6, bottom=rest, label="queued batches", **look)
+            ax.bar_label(bars, [f"{peak:,.0f} MiB"], fontsize=13, padding=3)
+        ax.set_ylim(0, 1.12 * max(below.max(), peak if with_peak else 0))
         style.legend_beside(ax, reverse=True)
-    return style.finish(
-        ax, run, f"One job of {len(present)} processes", "", "Memory (MiB)", shows="pss"
-    )
+    title = f"One job of {len(present)} processes{when}"
+    return style.finish(ax, run, title, "", "Memory (MiB)", shows="pss")
 
 
 def stages(

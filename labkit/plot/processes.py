@@ -54,8 +54,12 @@ def samples(
         return style.finish(ax, run, "Who read which sample", "")
     stride = int(read["stride"].max())
     kept = read.loc[(read["sample_id"] % stride == 0) & (read["sample_id"] >= 0), "sample_id"]
-    lengths = run.table("loaders").query(f"loader == {read['loader'].iloc[0]}")["length"]
-    size = max(int(kept.max()) + 1, int(lengths.fillna(0).max()))
+    mine = f"loader == {read['loader'].iloc[0]}"
+    about, passes = (
+        run.table("loaders").query(mine),
+        run.epochs.query(f"{mine} and epoch == {epoch}"),
+    )
+    size = max(int(kept.max()) + 1, int(about["length"].fillna(0).max()))
     if run.summary["dataset"].iloc[0] == "stream":
         size = int(run.summary["samples"].iloc[0])
     cells = min(-(-size // stride), 100)
@@ -81,6 +85,8 @@ def samples(
         "read more than once": (times.index[times > 1].to_numpy(), style.OTHERS[0]),
         "never read": (np.setdiff1d(everything, times.index), "#000000"),
     }
+    if len(passes) < about["world_size"].max() or not passes["complete"].fillna(False).all():
+        kinds["not seen: a partial epoch"] = kinds.pop("never read")[0], "#EEEEEE"
     for ids, colour in kinds.values():
         strip(len(names) + 0.3, ids, colour)
     ax.set_yticks([*range(len(names)), len(names) + 0.3], [*names, "all together"])

@@ -9,8 +9,8 @@ import os
 
 # torch imports these too, so they are not the probe's doing.
 _STANDARD = (
-    "array base64 dataclasses hashlib json mmap pickle signal struct threading traceback typing "
-    "weakref zlib"
+    "array atexit base64 dataclasses glob hashlib json pickle signal struct threading traceback "
+    "typing weakref zlib"
 )
 _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add afterwards.
 
@@ -24,9 +24,9 @@ def install() -> None:
     enabled, before = gc.isenabled(), gc.get_count()[0]
     gc.disable()
     try:
-        from . import cuda, errors, loader, process, worker
+        from . import cuda, errors, loader, process, register, worker
 
-        for part in (process, errors, loader, worker, cuda):
+        for part in (process, errors, register, loader, worker, cuda):
             part.install()
     finally:
         _postpone_collection(gc.get_count()[0] - before + _LATER_OBJECTS)

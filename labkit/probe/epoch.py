@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import mmap
+import contextlib
 import os
-import struct
 import sys
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from . import cuda, events, own_job
-from .log import SCRATCH, WATCHING, emit, guard
+from . import cuda, events, own_job, progress
+from .hooks import wrap
+from .log import SCRATCH, WATCHING, emit, guard, lose
 from .process import stage
 from .samples import SampleLog
 
 EPOCHS_WITH_IDS = 10
-# Loader, epoch, batches, samples, seconds waited and the time, kept current in a mapped file so
-# that they survive a rank that hangs or is killed.
-PROGRESS = struct.Struct("<qqqqdd")
-SLOTS = 64
+MOST_LAST_HOLDS = 16
 
-_progress: dict[int, mmap.mmap] = {}
 _held_s = 0.0
+_last_holds = 0
 _began = time.time()
+_backward_passes: int | None = None  # Counted only once a loader is read through a thread.
 
 
 class Followed:
@@ -31,6 +32,7 @@ class Followed:
     def __init__(self, about: events.Loader) -> None:
         self.about = about
         self.epochs = 0
+        self.long_epochs = 0  # Those that were more than a look.
         self.measured = False
 
 
@@ -42,87 +44,121 @@ class Epoch:
         self.key = self.about.loader, self.number
         followed.epochs += 1
         self.workers: list[int] = []
-        self.log = SampleLog(keep_ids=self.number < EPOCHS_WITH_IDS)
+        self.log = SampleLog(keep_ids=followed.long_epochs < EPOCHS_WITH_IDS and self.number < 100)
+        self.drawn: deque[tuple[Any, int]] = deque()  # Indices on their way, with their worker.
         self.batches = self.samples = self.indexed = self.next_report = 0
         self.wait_s = self.held_s = 0.0
         self.last_worker = -1
-        self.training = self.measured = self.ended = False
+        self.training = self.measured = self.ended = self.resumed = False
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.first_batch: float | None = None
-        self.progress = _progress_file()
-        self.began = self.asked = time.time()
+        self.backward_before: int | None = None
+        progress.note(*self.key, 0, 0, 0, 0)  # Now, while there are descriptors to open it with.
+        self.began = self.asked = self.given = time.time()
 
     def index_drawn(self, index: Any) -> None:
         """The sampler has handed out a batch of indices. Workers take these in turn."""
         if self.about.stream or self.about.own_ids:
             return
-        if type(index) not in (list, tuple):
+        if isinstance(index, (list, tuple)):
+            index = tuple(index)
+        else:
             index = index.tolist() if getattr(index, "ndim", 0) == 1 else [index]
         workers = self.about.num_workers
-        self.log.add(index, self.indexed % workers if workers else -1)
+        self.drawn.append((index, self.indexed % workers if workers else -1))
         self.indexed += 1
-        self.samples += len(index)
+
+    def batch_lost(self) -> None:
+        """A batch was fetched that the script never gets."""
+        if self.drawn:
+            self.drawn.popleft()
 
     def batch_given(self, batch: Any, now: float) -> None:
         self.batches += 1
-        if self.about.own_ids:
-            self.log.add(own_job.sample_ids(batch), self.last_worker)
-            self.samples += len(own_job.sample_ids(batch))
-        elif self.about.stream:
-            self.samples += _rows(batch) or self.about.batch_size or 1
+        self._count_samples(batch)
+        self.given = now
         if self.first_batch is None:
             self.first_batch = now
         else:
             self.wait_s += now - self.asked
-        loader, number = self.key
-        counts = (loader, number, self.batches, self.samples, self.wait_s, now)
-        PROGRESS.pack_into(self.progress, loader % SLOTS * PROGRESS.size, *counts)
+        progress.note(*self.key, self.batches, self.samples, self.wait_s, now)
+        self.followed.long_epochs += self.batches == events.PEEK_BATCHES + 1
         if self.batches >= self.next_report:
-            self.training = self.training or sys.modules["torch"].is_grad_enabled()
-            self.next_report = self.batches * 8 if number == 0 else sys.maxsize
+            self.training = self.training or self._trains()
+            early = self.followed.long_epochs <= (self.batches > events.PEEK_BATCHES)
+            self.next_report = self.batches * 8 if early else sys.maxsize
             self._report(now)
 
-    def end(self, exhausted: bool = False) -> None:
+    def end(self, exhausted: bool = False, *, measure: bool = True) -> None:
         with guard:
             if self.ended or self.pid != os.getpid():
                 return
             self.ended = True
+            if self.backward_before is not None:
+                self.training = self.training or _backward_passes != self.backward_before
+            now = self.asked if exhausted else time.time()
+            if not exhausted and self.first_batch and self.batches > 1:
+                # An iterator can lie about long after its last batch. That got one step, no more.
+                step_s = (self.given - self.first_batch) / (self.batches - 1)
+                now = min(now, self.given + step_s)
             complete = exhausted or self.batches == self.about.expected_batches
-            self._report(self.asked if exhausted else time.time(), complete=complete, ended=True)
-            if complete:
+            self._report(now, complete=complete and not self.resumed, ended=True)
+            if complete and measure:
                 self.measure()
 
-    def measure(self) -> None:
-        """Wait while the recorder reads every process, before any worker is told to stop."""
-        global _held_s
-        if self.measured or self.pid != os.getpid():
+    def measure(self, last: bool = False) -> None:
+        """Wait while the recorder reads every process, before any worker is told to stop.
+
+        `last` is for workers that have served several epochs, or that the script leaves running.
+        """
+        global _held_s, _last_holds
+        if (self.measured and not last) or self.pid != os.getpid():
             return
-        self.measured = True
         began = time.time()
-        # A watched script pauses once, and once per loader with a large dataset. Beyond that it
-        # spends at most a quarter of a percent of its time here.
-        needed = self.about.large_objects and not self.followed.measured
-        if (
-            WATCHING
-            and _held_s > (began - _began) / 400
-            and not (needed and self.about.loader < 16)
-        ):
+        # A watched script pauses once, once per loader with a large dataset, and as long-lived
+        # workers end. Beyond that it spends at most a quarter of a percent of its time here.
+        needed = self.about.large_objects and not self.followed.measured and self.about.loader < 16
+        _last_holds += last
+        needed = needed or (last and _last_holds <= MOST_LAST_HOLDS)
+        self.measured = True
+        if WATCHING and _held_s > (began - _began) / 400 and not needed:
             return
         self.followed.measured = True
         stage("training")
         cuda.report_contexts()
-        ticket = os.path.join(SCRATCH, f"hold-{self.pid}")
-        os.mkdir(ticket)  # A folder, because making one takes no descriptor.
-        if emit(events.Hold(*self.key, workers=self.workers)):
-            while os.path.exists(ticket) and time.time() < began + (3 if WATCHING else 300):
-                time.sleep(0.003)
-        if os.path.exists(ticket):
-            os.rmdir(ticket)
+        _hold(events.Hold(*self.key, workers=self.workers, last=last))
         held_s = time.time() - began
         _held_s += held_s
         if not self.ended:
             self.held_s += held_s
             self.asked += held_s
+
+    def _count_samples(self, batch: Any) -> None:
+        if self.about.own_ids:
+            self.log.add(own_job.sample_ids(batch), self.last_worker)
+            self.samples += len(own_job.sample_ids(batch))
+        elif self.about.stream:
+            self.samples += _rows(batch) or self.about.batch_size or 1
+        elif self.drawn:
+            index, worker = self.drawn.popleft()
+            # A sampler of unknown length may never end. One dataset's worth of ids is enough.
+            if self.about.expected_batches or self.samples < (self.about.length or sys.maxsize):
+                self.log.add(index, worker)
+            self.samples += len(index)
+
+    def _trains(self) -> bool:
+        """Gradients are on in any new thread, so there it takes a backward pass as well."""
+        global _backward_passes
+        if not sys.modules["torch"].is_grad_enabled():
+            return False
+        if threading.current_thread() is threading.main_thread():
+            return True
+        if _backward_passes is None:
+            _backward_passes = 0
+            wrap("torch.autograd", "_engine_run_backward", _count_backward)
+        if self.backward_before is None:
+            self.backward_before = _backward_passes
+        return _backward_passes > self.backward_before
 
     def _report(self, now: float, *, complete: bool = False, ended: bool = False) -> None:
         ids = self.log.packed()
@@ -143,6 +179,28 @@ class Epoch:
         emit(state, now)
 
 
+def _count_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    global _backward_passes
+    _backward_passes = (_backward_passes or 0) + 1
+    return original(*args, **kwargs)
+
+
+def _hold(event: events.Hold) -> None:
+    ticket = os.path.join(SCRATCH, f"hold-{os.getpid()}")
+    try:
+        os.mkdir(ticket)  # A folder, because making one takes no descriptor.
+    except FileExistsError:
+        return  # Another thread is waiting for a reading.
+    except OSError as error:
+        return lose(error)
+    deadline = time.time() + (3 if WATCHING else 300)
+    if emit(event):
+        while os.path.exists(ticket) and time.time() < deadline:
+            time.sleep(0.003)
+    with contextlib.suppress(OSError):
+        os.rmdir(ticket)
+
+
 def _rows(batch: Any) -> int | None:
     """The length of a batch's first tensor, or of the first list of plain values in it."""
     while type(batch) in (dict, list, tuple) and batch:
@@ -151,13 +209,3 @@ def _rows(batch: Any) -> int | None:
             return len(batch)
         batch = first
     return len(batch) if isinstance(batch, sys.modules["torch"].Tensor) and batch.ndim else None
-
-
-def _progress_file() -> mmap.mmap:
-    pid = os.getpid()
-    if pid not in _progress:
-        with open(os.path.join(SCRATCH, f"progress-{pid}"), "w+b") as file:
-            file.write(bytes(SLOTS * PROGRESS.size))
-            file.flush()
-            _progress[pid] = mmap.mmap(file.fileno(), 0)
-    return _progress[pid]

@@ -12,6 +12,7 @@ from typing import Any
 from . import cuda, events, places, survey
 from .hooks import after_call, wrap
 from .log import WATCHING, emit, guard
+from .register import in_worker
 
 if sys.platform == "linux":
     import resource
@@ -28,6 +29,7 @@ _CAUSES: dict[events.Cause, str] = {
     "worker-gone": r"exited unexpectedly",
     "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",
 }
+_FRAME = re.compile(r'^ +File "(.+)", line (\d+), in ', re.MULTILINE)
 _count = 0
 
 
@@ -43,7 +45,7 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
     global _count
     with guard:
         _count += 1
-        if _count > 20 or not isinstance(error, Exception):
+        if _count > 20 or not (isinstance(error, Exception) or during == "exiting"):
             return
         matches = {cause: re.search(pattern, str(error)) for cause, pattern in _CAUSES.items()}
         cause, phrase = next(((c, m[0]) for c, m in matches.items() if m), (None, ""))
@@ -53,14 +55,18 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
             cause = "worker-gone"  # A tensor is fetched from the worker that made it.
         elif during == "starting":
             cause = "worker-gone"  # Nobody is left to read its pickle.
-        where = next(iter(places.among(frames)), None) or places.caller()
+        from_worker = "in DataLoader worker" in str(error)
+        # torch raises a worker's error anew in the rank, with the worker's traceback as its text.
+        remote = _FRAME.findall(str(error))[::-1] if from_worker else []
+        found = places.own([(file, int(line)) for file, line in remote]) or places.among(frames)
+        where = next(iter(found), None) or places.caller()
         kind = type(error).__name__
         if WATCHING:
             text = f"{kind} at {where}" + (f": {phrase}" if phrase else "")
         else:
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = "".join(lines)[-20_000:]
-        event = events.Error(during, where, text, cause, "in DataLoader worker" in str(error))
+        event = events.Error(during, where, text, cause, from_worker)
         _add_limits(event)
         if loader is not None and (refused := survey.unpicklable(loader)):
             event.path, event.culprit, event.defined = refused
@@ -81,6 +87,13 @@ def _run_process(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     except Exception as error:
         record(error, "uncaught")
+        raise
+    except SystemExit as error:
+        with guard:
+            if (
+                "torch.utils.data" in sys.modules and in_worker()
+            ):  # Its rank learns only that it died.
+                record(error, "exiting")
         raise
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, TypedDict
 
 KINDS: dict[str, type[Event]] = {}
 STORED_AS = {"fingerprints": "prints", "large_objects": "holders"}
+PEEK_BATCHES = 2  # A look at one batch takes two where a framework reads ahead.
 # What an error's message was recognised as, and what its process was doing.
 Cause = Literal[
     "main-guard",
@@ -23,7 +24,7 @@ Cause = Literal[
     "worker-gone",
     "rank-killed",
 ]
-During = Literal["uncaught", "iter", "next", "starting", "pickling", "sending"]
+During = Literal["uncaught", "iter", "next", "starting", "pickling", "sending", "exiting"]
 
 
 @dataclass
@@ -160,6 +161,15 @@ class Loader(Event, name="loader"):
 
 
 @dataclass
+class OwnIterator(Event, name="own_iterator"):
+    """A loader was iterated without one of torch's iterators. A later event may take that back."""
+
+    kind: str
+    lines: list[str]
+    followed: bool
+
+
+@dataclass
 class InEpoch(Event):
     loader: int
     epoch: int
@@ -212,6 +222,7 @@ class Hold(InEpoch, name="hold"):
     """The rank waits until every process's memory has been read."""
 
     workers: list[int]
+    last: bool = False  # Workers that outlived their epoch are about to end.
 
 
 @dataclass

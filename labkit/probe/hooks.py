@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,17 +31,49 @@ def wrap(module: str, path: str, hook: Callable[..., Any]) -> None:
     def patch(imported: Any) -> None:
         parent, _, name = path.rpartition(".")
         owner = _find(imported, parent) if parent else imported
-        if (original := _find(imported, path)) is None:
-            return
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs)
-
-        static = isinstance(vars(owner).get(name), staticmethod)
-        setattr(owner, name, staticmethod(wrapper) if static else wrapper)
+        if _find(imported, path) is not None:
+            _replace(owner, name, hook)
 
     after_import(module, patch)
+
+
+def wrap_in_family(module: str, base: str, hooks: dict[str, Callable[..., Any]]) -> None:
+    """Wrap these methods wherever a class or any subclass of it, now or later, defines them."""
+
+    def patch(owner: type) -> None:
+        for name in hooks.keys() & vars(owner).keys():
+            if isinstance(vars(owner)[name], types.FunctionType):
+                _replace(owner, name, hooks[name])
+        subclass: type
+        for subclass in type.__subclasses__(owner):
+            patch(subclass)
+
+    def begin(imported: Any) -> None:
+        root = _find(imported, base)
+
+        def made(subclass: Any, **kwargs: Any) -> None:
+            super(root, subclass).__init_subclass__(**kwargs)
+            with guard:
+                patch(subclass)
+
+        if root is not None:
+            patch(root)
+            root.__init_subclass__ = classmethod(made)
+
+    after_import(module, begin)
+
+
+def _replace(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    original, exiting = getattr(owner, name), sys.is_finalizing
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if exiting():  # The probe's modules, and even the built-in names, may be gone by now.
+            return original(*args, **kwargs)
+        return hook(original, *args, **kwargs)
+
+    static = isinstance(vars(owner).get(name), staticmethod)
+    setattr(owner, name, staticmethod(wrapper) if static else wrapper)
 
 
 def after_call(module: str, path: str, action: Callable[..., Any]) -> None:

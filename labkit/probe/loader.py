@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import atexit
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import errors, events, own_job, places, process, survey
-from .epoch import Epoch, Followed
-from .hooks import after_call, expect, wrap
+from . import errors, events, register
+from .epoch import Epoch
+from .hooks import expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
+from .register import MODULE
 from .walk import is_a
-
-MODULE = "torch.utils.data.dataloader"
-MOST_LOADERS = 1000
 
 
 class _Starting(threading.local):
@@ -29,21 +27,24 @@ class _Starting(threading.local):
 
 
 starting = _Starting()
-_built_at: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
-_loaders: dict[Any, Followed] = {}
+_with_workers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
-    expect(MODULE, "DataLoader.__init__", "_iterator")
-    expect(MODULE, "DataLoader._index_sampler")
+    """Iterators are followed, not loaders: a subclass may wrap its iterator, or make it early."""
     expect(MODULE, "_MultiProcessingDataLoaderIter.__init__", "_workers")
-    wrap(MODULE, "DataLoader.__init__", _init)
-    wrap(MODULE, "DataLoader.__iter__", _iter)
+    expect(MODULE, "_BaseDataLoaderIter.__init__", "_num_yielded")
+    hooks: dict[str, Callable[..., Any]] = {
+        "_reset": _begin,
+        "_shutdown_workers": _shutdown,
+        "_mark_worker_as_unavailable": _retire_worker,
+        "_process_data": _received,
+    }
+    for name in hooks:
+        expect(MODULE, f"_MultiProcessingDataLoaderIter.{name}")
+    wrap_in_family(MODULE, "_BaseDataLoaderIter", {"__init__": _begin, **hooks})
     wrap(MODULE, "_BaseDataLoaderIter.__next__", _next)
     wrap(MODULE, "_BaseDataLoaderIter._next_index", _next_index)
-    wrap(MODULE, "_MultiProcessingDataLoaderIter._shutdown_workers", _shutdown)
-    wrap(MODULE, "_MultiProcessingDataLoaderIter._mark_worker_as_unavailable", _retire_worker)
-    after_call(MODULE, "_MultiProcessingDataLoaderIter._process_data", _received)
     wrap("multiprocessing.process", "BaseProcess.start", _start_worker)
     wrap("multiprocessing.reduction", "dump", _pickle)
 
@@ -52,79 +53,58 @@ def _epoch_of(iterator: Any) -> Epoch | None:
     return iterator.__dict__.get("_labkit_epoch")
 
 
-def _init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
-    with guard:
-        process.stage("dataset")
-        _built_at[loader] = places.callers()[:3]
-    original(loader, *args, **kwargs)
-
-
-def _follow(loader: Any) -> Followed | None:
-    """One record per loader. A loader that is built anew each epoch still counts as one."""
-    lines = _built_at.get(loader) or places.callers()[:3]
-    context = loader.multiprocessing_context
-    origin = "multiprocessing_context" if context else process.method_origin()
-    settings = (loader.num_workers, loader.batch_size, loader.persistent_workers, origin)
-    key = (os.getpid(), *lines, id(loader.dataset), id(context), *settings)
-    if key not in _loaders and len(_loaders) < MOST_LOADERS:
-        stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
-        about = events.Loader(
-            loader=len(_loaders),
-            lines=lines,
-            num_workers=int(loader.num_workers),
-            batch_size=loader.batch_size and int(loader.batch_size),
-            persistent=bool(loader.persistent_workers),
-            method_origin=origin,
-            default_method=_default_method(),
-            dataset=type(loader.dataset).__name__,
-            stream=stream,
-            length=None if stream else survey.size(loader.dataset),
-            own_ids=not WATCHING and own_job.lists_sample_ids(loader),
-            threads=sys.modules["torch"].get_num_threads(),
-            rank_variable=os.environ.get("RANK"),
-        )
-        _loaders[key] = Followed(about)
-        with guard:
-            survey.dataset(loader, about)
-        with guard:
-            if not stream:
-                survey.sampler(loader, about)
-        emit(about)
-    return _loaders.get(key)
-
-
-def _default_method() -> str:
-    module = sys.modules["multiprocessing"]
-    return module.get_start_method(allow_none=True) or module.get_all_start_methods()[0]
-
-
-def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
+def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    """An iterator is made, or one with persistent workers is reset. Inner calls are part of it."""
     epoch = None
     with guard:
-        if loader._iterator is not None and (earlier := _epoch_of(loader._iterator)):
-            earlier.end()
-        in_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
-        if not in_worker and (followed := _follow(loader)):
-            epoch = Epoch(followed)
+        earlier = _epoch_of(iterator)
+        given = (*args, *kwargs.values())
+        loader = next((one for one in given if is_a(one, "torch.utils.data", "DataLoader")), None)
+        inner = earlier is not None and earlier is starting.epoch
+        if loader is not None and not inner and not register.in_worker():
+            if earlier is not None:
+                earlier.end()
+            if followed := register.follow(loader):
+                epoch = iterator._labkit_epoch = Epoch(followed)
     if epoch is None:
-        return original(loader)
+        return original(iterator, *args, **kwargs)
     outer = starting.epoch, starting.loader
     starting.epoch, starting.loader = epoch, loader
     try:
-        iterator = original(loader)
+        result = original(iterator, *args, **kwargs)
     except Exception as error:
         errors.record(error, "iter")
         raise
     finally:
         starting.epoch, starting.loader = outer
     with guard:
+        # A loader may use threads for workers, as MONAI's can.
         workers = getattr(iterator, "_workers", [])
-        epoch.workers = [worker.pid for worker in workers]
+        epoch.workers = [w.pid for w in workers if not isinstance(w, threading.Thread)]
+        epoch.resumed = bool(getattr(iterator, "_num_yielded", 0))
         emit(events.IterReturned(*epoch.key, began=epoch.began, workers=epoch.workers))
-        iterator._labkit_epoch = epoch
         if not workers:
             weakref.finalize(iterator, epoch.end)
-    return iterator
+        elif WATCHING:
+            _with_workers.add(iterator)
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)  # Last, so that it runs before the workers are ended.
+    return result
+
+
+def _at_exit() -> None:
+    with guard:
+        for epoch in filter(None, map(_epoch_of, list(_with_workers))):
+            if not epoch.stopping:
+                epoch.stopping = True
+                _close(epoch, left_running=True)
+
+
+def _close(epoch: Epoch, left_running: bool = False) -> None:
+    """The workers are about to go. The caller is the epoch's last `next`, or no `next` at all."""
+    epoch.end(exhausted=epoch.fetching and not left_running, measure=False)
+    if epoch.batches > 1 or epoch.fetching or epoch.batches == epoch.about.expected_batches:
+        epoch.measure(last=left_running or (WATCHING and epoch.about.persistent))
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
@@ -139,33 +119,38 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
         raise
     except Exception as error:
         errors.record(error, "next")
+        epoch.batch_lost()
         raise
     finally:
         epoch.fetching = False
     with guard:
-        epoch.batch_given(batch, time.time())
+        if epoch is starting.epoch:  # A loader that resumes skips what it had already given.
+            epoch.batch_lost()
+        else:
+            epoch.batch_given(batch, time.time())
     return batch
 
 
 def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     index = original(iterator, *args, **kwargs)
     with guard:
-        if epoch := starting.epoch or _epoch_of(iterator):
+        if epoch := _epoch_of(iterator):
             epoch.index_drawn(index)
     return index
 
 
-def _received(iterator: Any, data: Any, worker: int = -1) -> None:
-    if epoch := _epoch_of(iterator):
-        epoch.last_worker = worker
+def _received(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1 and (epoch := _epoch_of(iterator)):
+        epoch.last_worker = args[1]
+    return original(iterator, *args, **kwargs)
 
 
 def _retire_worker(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     """A stream's workers stop one by one, so its epoch is measured before the first goes."""
     with guard:
         epoch = _epoch_of(iterator)
-        # A worker that has run out is alive. One that has died is retired here too.
         running = epoch and not epoch.stopping and epoch.pid == os.getpid()
+        # A worker that has run out is alive. One that has died is retired here too.
         if epoch and running and iterator._workers[args[0]].is_alive():
             epoch.measure()
     return original(iterator, *args, **kwargs)
@@ -177,10 +162,7 @@ def _shutdown(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs:
         return original(iterator, *args, **kwargs)
     epoch.stopping = True
     with guard:
-        # The caller is the last `next` of the epoch, or else the script dropped the iterator.
-        epoch.end(exhausted=epoch.fetching)
-        if epoch.batches > 1:
-            epoch.measure()
+        _close(epoch)
     began = time.time()
     result = original(iterator, *args, **kwargs)
     with guard:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -20,7 +21,10 @@ WATCHING = os.environ.get("LABKIT_MODE") == "watch"
 # Past the first size only errors are written, and past the second nothing.
 FULL_BYTES, LIMIT_BYTES = 16 * 2**20, 17 * 2**20
 
+MAILBOX, LOST = "mailbox", b"!"
+
 _descriptor, _inode = -1, -1
+_lost = False
 
 
 def size() -> int:
@@ -46,11 +50,28 @@ def size() -> int:
 
 def emit(event: Event, t: float | None = None) -> bool:
     """Append one event in one write. Returns whether there was room for it."""
-    if size() > (LIMIT_BYTES if isinstance(event, Error) else FULL_BYTES):
-        return False
-    record = event.record(os.getpid(), t or time.time())
-    os.write(_descriptor, json.dumps(record, separators=(",", ":")).encode() + b"\n")
-    return True
+    line = json.dumps(event.record(os.getpid(), t or time.time()), separators=(",", ":")) + "\n"
+    try:
+        if _lost or size() > (LIMIT_BYTES if isinstance(event, Error) else FULL_BYTES):
+            return False
+        if os.write(_descriptor, line.encode()) == len(line):
+            return True
+        lose(OSError(errno.ENOSPC, "The line was cut short"))
+    except OSError as error:
+        lose(error)
+    return False
+
+
+def lose(error: OSError) -> None:
+    """Stop recording, and tell the recorder by overwriting a byte, which a full disk allows."""
+    global _lost
+    if error.errno is None:
+        raise error  # The script's own signal handler raised it, as with TimeoutError.
+    if error.errno == errno.EMFILE:
+        return  # That is the script's fault, and the open log can still report it.
+    _lost = True
+    with contextlib.suppress(OSError), open(os.path.join(SCRATCH, MAILBOX), "r+b") as mailbox:
+        mailbox.write(LOST)
 
 
 class _Guard:
@@ -75,8 +96,7 @@ class _Guard:
     def note(self, kind: str, where: str) -> None:
         self.faults += 1
         if self.faults <= 3:
-            with contextlib.suppress(OSError):
-                emit(ProbeFault(type=kind, where=where))
+            emit(ProbeFault(type=kind, where=where))
 
 
 guard = _Guard()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import glob
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -21,7 +24,19 @@ def is_users(file: str) -> bool:
         return file != own_job.DEVICE_FILE
     # A frame of a library's Cython code, as in CuPy or pandas, has no folder to tell it by.
     installed = "site-packages" in file or "dist-packages" in file or file.endswith(_CYTHON)
-    return not (installed or file.startswith(("<", _STANDARD_LIBRARY, _PACKAGE + os.sep)))
+    if installed or file.startswith(("<", _STANDARD_LIBRARY, _PACKAGE + os.sep)):
+        return False
+    return not any(
+        file.startswith(folder + os.sep) and _pip_filled(folder) for folder in sys.path[1:]
+    )
+
+
+@functools.cache
+def _pip_filled(folder: str) -> bool:
+    """Whether a folder on the path holds installed packages, as after `pip install --target`."""
+    return bool(folder) and bool(
+        glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD"))
+    )
 
 
 def name(file: str, line: int) -> str:
@@ -32,21 +47,32 @@ def name(file: str, line: int) -> str:
     return f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
 
 
+def own(lines: list[tuple[str, int]]) -> list[str]:
+    return [name(file, line) for file, line in lines if is_users(file)]
+
+
 def among(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    """The user's lines among the frames, or failing that those of an installed application."""
+    """The user's lines among the frames, or failing that one of an installed application."""
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    own = [name(file, line) for file, line in lines if is_users(file)]
     torch = f"-packages{os.sep}torch{os.sep}"
-    return own or [
+    installed = [
         name(file, line)
         for file, line in lines
         if "-packages" in file and torch not in file and not file.startswith(_PACKAGE)
     ]
+    return own(lines) or installed[:1]
 
 
 def callers() -> list[str]:
-    """The user's lines that led to this call, innermost first."""
-    return among(traceback.walk_stack(sys._getframe()))
+    """The user's lines that led to this call, innermost first.
+
+    A framework's thread has none of them, and then the main thread's are the nearest.
+    """
+    frames = list(traceback.walk_stack(sys._getframe()))
+    if not any(is_users(frame.f_code.co_filename) for frame, _ in frames):
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames += traceback.walk_stack(main) if main else ()
+    return among(frames)
 
 
 def caller() -> str | None:

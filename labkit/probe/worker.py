@@ -12,8 +12,9 @@ from typing import Any
 
 from . import cuda, events, process
 from .hooks import after_call, wrap
-from .loader import MODULE, starting
+from .loader import starting
 from .log import emit, guard
+from .register import MODULE, in_worker
 from .survey import digest, fingerprint, parts
 from .walk import Node, is_a, names_used, walk
 
@@ -42,7 +43,7 @@ class _Reader:
     def __init__(self, fetcher: Any, key: tuple[int, int] | None = None) -> None:
         """`key` is the loader and epoch of a rank that reads for itself. A worker has none."""
         self.key, self.nth = key, _passes - 1
-        self.in_worker = in_worker = key is None
+        self.in_worker = key is None
         self.collate, self.batched = fetcher.collate_fn, fetcher.auto_collation
         self.roots = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
         self.stream = hasattr(fetcher, "dataset_iter")
@@ -50,7 +51,7 @@ class _Reader:
         self.fetches = 0
         self.fingerprints: list[str | None] = []
         self.states: list[dict[str, Any]] = []
-        self.nodes = _look(self.roots) if in_worker else []
+        self.nodes = _look(self.roots) if self.in_worker else []
         self.note_state()
 
     def fingerprint_and_collate(self, samples: Any) -> Any:
@@ -133,13 +134,13 @@ def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     fetcher = original(*args, **kwargs)
     with guard:
         reader = None
-        if sys.modules["torch.utils.data"].get_worker_info() is not None:
+        if in_worker():
             process.ready.nth = _passes
             _passes += 1
             if emit(process.ready):
                 reader = _Reader(fetcher)
-        elif starting.epoch is not None and starting.epoch.number < 2:
-            reader = _Reader(fetcher, starting.epoch.key)
+        elif (epoch := starting.epoch) and epoch.followed.long_epochs < 2 and epoch.number < 8:
+            reader = _Reader(fetcher, epoch.key)
         if reader is not None:
             fetcher._labkit_reader, fetcher.collate_fn = reader, reader.fingerprint_and_collate
     return fetcher

@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from labkit.errors import AlreadyExists, Unreadable
+import psutil
+
+from labkit.errors import AlreadyExists, Unreadable, warn
+from labkit.host import machine
 from labkit.host.files import StrPath, write_text
+from labkit.host.tree import alive
 from labkit.records.run import Meta, Run, Sample, checked, damaged, up_to_date
 
 FORMAT = 1
 MARKER = "labkit.json"
+_CUT = "its files have been cut short"
 
 AnyPath = Path | zipfile.Path
 
@@ -65,21 +70,59 @@ def find(path: AnyPath, depth: int = 4) -> list[AnyPath]:
     return [found for entry in sorted(inside, key=str) for found in find(entry, depth - 1)]
 
 
+def survey(folder: Path) -> list[tuple[Path, Meta]]:
+    """The runs directly in a folder, oldest first, from their metadata alone."""
+    found = []
+    for file in folder.glob("*/run.json"):
+        try:
+            found.append((file.parent, _read_meta(file)))
+        except (Unreadable, OSError) as error:
+            skip(error)
+    return sorted(found, key=lambda pair: pair[1]["began"])
+
+
+def skip(error: Exception) -> None:
+    warn(f"An older run was left out. {error}")
+
+
+def is_live(meta: Meta) -> bool:
+    """Whether a run may still be going on. One on another machine gets the benefit of the doubt."""
+    if meta["status"] != "running":
+        return False
+    try:
+        return meta["machine"]["host"] != machine.describe()["host"] or (
+            alive(owner := psutil.Process(meta["owner"]))
+            and owner.create_time() < meta["began"] + 2
+        )
+    except (KeyError, psutil.Error):
+        return False
+
+
 def read(folder: AnyPath) -> Run:
-    meta = checked(up_to_date(_read_json(folder / "run.json")), Meta, folder / "run.json")
-    if Path(meta["run_id"]).name != meta["run_id"]:
-        raise damaged(folder / "run.json", "its run_id is not the name of a folder")
+    meta = _read_meta(folder / "run.json")
+    torn = meta["status"] == "running" or "incomplete" in meta  # A full disk cuts any line.
     if meta["status"] == "running":
         meta["status"], meta["error"] = "cancelled", "The run was killed, or has not finished yet."
+        meta["incomplete"] = "its end was never written"
     logs = sorted((f for f in folder.iterdir() if f.name.startswith("events")), key=str)
-    events = [event for log in logs for event in _read_lines(log, ("event", "pid", "t"))]
     memory, output = folder / "memory.jsonl", folder / "output.log"
-    return Run(
-        meta,
-        events,
-        checked(_read_lines(memory, ("t", "processes")), list[Sample], memory),
-        output.read_bytes().decode(errors="replace") if output.exists() else "",
-    )
+    events = [e for log in logs for e in _read_lines(log, ("event", "pid", "t"), meta, torn)]
+    samples = checked(_read_lines(memory, ("t", "processes"), meta, torn), list[Sample], memory)
+    # Runs from before `records` was stored show a cut by holds that only one of the files has.
+    held = {(e["loader"], e["epoch"]) for e in events if e["event"] == "hold" and "loader" in e}
+    served = {tuple(sample["hold"]) for sample in samples if "hold" in sample}
+    lopsided = served - held or (held and not served and meta["status"] == "ok")
+    if len(events) + len(samples) < meta["records"] if "records" in meta else lopsided:
+        meta.setdefault("incomplete", _CUT)
+    text = output.read_bytes().decode(errors="replace") if output.exists() else ""
+    return Run(meta, events, samples, text)
+
+
+def _read_meta(file: AnyPath) -> Meta:
+    meta = checked(up_to_date(_read_json(file)), Meta, file)
+    if Path(meta["run_id"]).name != meta["run_id"]:
+        raise damaged(file, "its run_id is not the name of a folder")
+    return meta
 
 
 def _line(record: Mapping[str, Any]) -> str:
@@ -100,16 +143,19 @@ def _read_json(file: AnyPath) -> dict[str, Any]:
     return content
 
 
-def _read_lines(file: AnyPath, keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Records, one per line. A last line that was cut short is dropped."""
+def _read_lines(
+    file: AnyPath, keys: tuple[str, ...], meta: Meta, torn: bool
+) -> list[dict[str, Any]]:
+    """Records, one per line. A last line that was cut short is dropped, and noted in `meta`."""
     records = []
     lines = file.read_bytes().splitlines() if file.exists() else []
     for number, line in enumerate(lines, 1):
         try:
             record = json.loads(line)
         except ValueError:
-            if number == len(lines):
-                break
+            if torn or number == len(lines):
+                meta.setdefault("incomplete", _CUT)
+                continue
             record = None
         if not isinstance(record, dict) or any(key not in record for key in keys):
             raise damaged(file, f"line {number} is not a record")

@@ -53,6 +53,9 @@ def _join(parts: list[Run]) -> Run:
         "nodes": [part.meta["machine"] for part in parts],
         "nodes_gpu_before": [part.meta["gpu_before"] for part in parts],
     }
+    for part in parts:
+        if "incomplete" in part.meta:
+            meta["incomplete"] = part.meta["incomplete"]
     events = [_shift(e, node * NODE) for node, part in enumerate(parts) for e in part.events]
     memory = [
         _shift({**sample, "node": node}, node * NODE)

@@ -43,12 +43,24 @@ class Meta(Purpose):
     memory_gaps: dict[str, str]
     gpu_before: Reading
     labkit: NotRequired[str]
+    owner: NotRequired[int]
+    """The pid of the process that records the run."""
+    memory_limit: NotRequired[tuple[float, str] | None]
     # Added as the run ends.
     wall_s: NotRequired[float]
     exit_code: NotRequired[int | None]
     error: NotRequired[str | None]
     other_load_cores: NotRequired[float]
     log_full: NotRequired[bool]
+    records: NotRequired[int]
+    """How many events and samples there are, so that a file that was cut shows."""
+    incomplete: NotRequired[str]
+    """Why records are missing."""
+    stopped_s: NotRequired[float]
+    """When the job was asked to stop, if it was."""
+    left_running: NotRequired[list[str]]
+    killed: NotRequired[bool]
+    """Something was still running at the end of its grace."""
     # Added on loading.
     source: NotRequired[str]
     summary: NotRequired[dict[str, Any]]
@@ -69,6 +81,10 @@ class Sample(TypedDict):
     """What its command line says a process is, and its parent."""
     hold: NotRequired[tuple[int, int]]
     """The loader and epoch at whose end the ranks waited for this reading."""
+    queued: NotRequired[float]
+    """MiB of shared memory that workers made."""
+    unmapped: NotRequired[float]
+    """MiB of torch's shared memory that is in no process's PSS."""
     components: NotRequired[dict[str, list[Component]]]
     gpu: NotRequired[Reading]
     node: NotRequired[int]

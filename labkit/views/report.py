@@ -9,9 +9,11 @@ from typing import Any
 import pandas as pd
 
 from labkit import plot
+from labkit.analysis import verdict
 from labkit.analysis.findings import CHECKS
 from labkit.analysis.labels import describe, number
 from labkit.analysis.results import Results
+from labkit.analysis.tables.memory import peaks
 from labkit.analysis.tables.rows import Finding
 from labkit.errors import (
     AlreadyExists,
@@ -26,16 +28,21 @@ _FIGURES = (
     "later_first_batch_s",
     "worker_uss_mib",
     "total_pss_mib",
+    "queued_mib",
+    "peak_mib",
     "samples_per_s",
 )
 _FIGURES_WITH_GPU = (*_FIGURES, "cuda_processes", "gpu_mib")
 
 
 class Report:
-    def __init__(self, results: Results) -> None:
+    choice = ""  # For a report that was pickled without one.
+
+    def __init__(self, results: Results, choice: str = "") -> None:
+        """`choice` says which runs were left out, if any were."""
         if not len(results):
             raise InvalidValue("There is nothing to report on. Give results or a run folder.")
-        self.results = results
+        self.results, self.choice = results, choice
         self.latest = results[-1]
 
     def save(self, file: StrPath) -> None:
@@ -48,12 +55,13 @@ class Report:
     def __repr__(self) -> str:
         if len(self.results) > 2:
             return overview.as_text(self.results)
-        parts = [self._heading(), *overview.errors(self.latest)]
+        parts = [self._heading(), *self._errors()]
         figures = self._figures()
         parts.append(figures.to_string(header=len(self.results) > 1) if len(figures) else "")
-        parts += self._changes()
+        parts += [overview.tree(self.latest)] if self.latest.epochs.empty else []
+        parts += [*self._remarks(), *(change.text for change in self._changes())]
         parts += map(_finding_text, self.latest.rows(Finding))
-        return "\n\n".join(filter(None, [*parts, "\n".join(self._coverage() + self.results.notes)]))
+        return "\n\n".join(filter(None, [*parts, "\n".join(self._notes())]))
 
     def _repr_html_(self) -> str:
         return self._html(opened=False)
@@ -65,11 +73,12 @@ class Report:
         return html.render(
             "report",
             heading=self._heading(),
-            errors=overview.errors(self.latest),
+            errors=self._errors(),
+            remarks=self._remarks(),
             figures=self._figures(),
             changes=self._changes(),
             findings=self.latest.rows(Finding),
-            notes=self._coverage() + self.results.notes,
+            notes=self._notes(),
             runs=[
                 (title, overview.tree(run), _encoded(_pictures(run), run))
                 for title, run in zip(titles, self.results, strict=True)
@@ -80,7 +89,10 @@ class Report:
     def _sweep_html(self) -> str:
         varying = self.results.varying()
         pictures: list[Callable[..., Any]] = [plot.memory_per_worker, plot.startup_time]
-        pictures += [plot.room] if {"source", "host"} & {*varying} else []
+        watched = self.results.summary["command"].notna().all()
+        pictures += (
+            [plot.room] if "host" in varying or ("source" in varying and not watched) else []
+        )
         runs = [
             (describe(run.summary.iloc[0], varying or ["run_id"]), run.rows(Finding))
             for run in self.results
@@ -88,14 +100,33 @@ class Report:
         return html.render("sweep", pictures=_encoded(pictures, self.results), runs=runs)
 
     def _heading(self) -> str:
-        row = self.latest.summary.iloc[0]
-        problems = (self.latest.findings["severity"] == "problem").sum()
-        verdict = f"{counted(problems, 'problem')}" if problems else "no problem found"
-        if self.latest.table("loaders").empty:
-            verdict = "nothing could be checked"
-        verdict += " after the change" if len(self.results) == 2 else ""
+        row, judged = self.latest.summary.iloc[0], self.latest.judged()
+        answer = verdict.first_line(*judged) if judged else "nothing could be checked"
         name = describe(row, ["command"]) or describe(row, ["label"]) or "Experiment"
-        return f"{name}: {verdict}. Status: {row['status']}."
+        name += ", after the change" if len(self.results) == 2 else ""
+        return f"{name}: {answer}." + ("" if self._asked() else f" Status: {row['status']}.")
+
+    def _asked(self) -> bool:
+        judged = self.latest.judged()
+        return judged is not None and verdict.stopped_as_asked(judged.evidence)
+
+    def _errors(self) -> list[str]:
+        return [] if self._asked() else overview.errors(self.latest)
+
+    def _remarks(self) -> list[str]:
+        """Which runs are compared, and the peak beside its limit."""
+        remarks = [self.choice] if self.choice else []
+        judged, limit = self.latest.judged(), self.latest.runs[0].meta.get("memory_limit")
+        if judged and limit and (found := peaks(judged.evidence.trace)):
+            peak, whose = max(found)[0], "The fullest node's" if len(found) > 1 else "The"
+            remarks.append(
+                f"{whose} peak of {peak:,.0f} MiB is {peak / limit[0]:.0%} of {limit[1]}."
+            )
+        return remarks
+
+    def _notes(self) -> list[str]:
+        notes = (note for run in self.results for note in run.notes)  # Two runs are no repeats.
+        return [*self._coverage(), *dict.fromkeys(notes)]
 
     def _figures(self) -> pd.DataFrame:
         summary = self.results.summary
@@ -104,21 +135,9 @@ class Report:
         table.columns = pd.Index(["before", "after"][: len(summary)])
         return table.dropna(how="all").map(number)
 
-    def _changes(self) -> list[str]:
-        if len(self.results) != 2:
-            return []
-        before, after = (
-            set(run.findings.query("severity == 'problem'")["code"]) for run in self.results
-        )
-        blind = self.latest.unchecked().keys()
-        noted = set(self.latest.findings["code"]) - after
-        groups = {
-            "Fixed": before - after - blind - noted,
-            "Now only a note": before & noted,
-            "Not checked this time": (before - after - noted) & blind,
-            "New": after - before,
-        }
-        return [f"{name}: {', '.join(sorted(codes))}." for name, codes in groups.items() if codes]
+    def _changes(self) -> list[verdict.Change]:
+        both = [judged for run in self.results if (judged := run.judged())]
+        return verdict.changes(*both) if len(both) == 2 else []
 
     def _coverage(self) -> list[str]:
         found = set(self.latest.findings["code"])
@@ -127,6 +146,13 @@ class Report:
         for code, reason in unchecked.items():
             reasons[reason] += [] if code in found else [code]
         clean = [code for code in CHECKS if code not in unchecked and code not in found]
+        if not clean and len(reasons) == 1:
+            return [
+                f"Not checked ({why}): any other finding."
+                if found
+                else f"Nothing was checked: {why}."
+                for why in reasons
+            ]
         lines = [
             f"Not checked ({why}): {', '.join(codes)}." for why, codes in reasons.items() if codes
         ]

@@ -16,6 +16,8 @@ class Found:
     """False makes it a note."""
     fix: str | None = None
     """For a case that the registered fix does not fit."""
+    weight: float = 0
+    """How bad it is. Of several at one place, the worst is quoted."""
 
 
 Look = Callable[[Evidence], Iterable[Found]]
@@ -30,7 +32,7 @@ class Check:
     look: Look
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        for found in self.look(evidence):
+        for found in sorted(self.look(evidence), key=lambda found: -found.weight):
             yield Finding(
                 code=self.code,
                 severity="problem" if found.problem else "note",
@@ -42,7 +44,7 @@ class Check:
 
     def lacks(self, evidence: Evidence) -> str | None:
         """Why finding nothing would prove nothing in this run."""
-        reasons = (need(evidence) for need in (needs.a_loader, *self.needed))
+        reasons = (need(evidence) for need in (*needs.ALWAYS, *self.needed))
         return next(filter(None, reasons), None)
 
 

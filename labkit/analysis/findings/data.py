@@ -7,7 +7,7 @@ import pandas as pd
 
 from labkit.analysis.findings import needs
 from labkit.analysis.findings.check import Found, finding
-from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.findings.evidence import FEW_BATCHES, Evidence, grouped
 from labkit.analysis.tables.rows import (
     Epoch,
     Loader,
@@ -15,6 +15,8 @@ from labkit.analysis.tables.rows import (
 )
 
 LESSON = "04_splitting_data"
+# "Repeated augmentation" in timm and torchvision gives one sample to several ranks.
+_REPEATING = {"RepeatAugSampler", "RASampler"}
 
 
 def _same_dataset(evidence: Evidence, copies: list[Loader]) -> bool:
@@ -48,7 +50,7 @@ def _whole(ranks: list[Epoch], loader: Loader) -> bool:
 @finding(
     "duplicate-samples",
     lesson=LESSON,
-    needs=[],
+    needs=[needs.every_rank, needs.all_reading],
     fix="Give the loader sampler=DistributedSampler(dataset). DDP does not split the data.",
 )
 def duplicate_samples(evidence: Evidence) -> Iterator[Found]:
@@ -60,6 +62,7 @@ def duplicate_samples(evidence: Evidence) -> Iterator[Found]:
 def _ranks_should_differ(evidence: Evidence, loader: Loader) -> bool:
     """Ranks that share a model between them are given the same samples on purpose."""
     meant = loader.replicas is not None and loader.replicas < loader.world_size
+    meant = meant or bool(_REPEATING & set(loader.samplers or ()))
     return evidence.trains(loader) and not meant
 
 
@@ -68,11 +71,13 @@ def _in_indices(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
     if len(copies) < 2 or not _same_dataset(evidence, copies):
         return
     for ranks, read, stride in _reads(evidence, loader):
-        if all(rank.ended and not rank.complete and rank.batches < 8 for rank in ranks):
+        if all(rank.ended and not rank.complete and rank.batches < FEW_BATCHES for rank in ranks):
             continue  # The script only looked at a batch or two.
         independent = len({rank.order for rank in ranks}) == len(ranks)
         if independent and loader.draws:
             continue  # Sampling with replacement repeats by design.
+        if not loader.expected_batches and not _whole(ranks, loader):
+            read = _first_round(read, ranks, loader)
         readers = read.groupby("sample_id")["rank"].nunique()
         shared = int((readers > 1).sum())
         if shared >= max(loader.world_size, len(readers) / 100):
@@ -84,14 +89,27 @@ def _in_indices(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
                 loader.where,
                 problem=_ranks_should_differ(evidence, loader),
                 fix=fix if loader.replicas else None,
+                weight=shared * stride,
             )
             return
+
+
+def _first_round(read: pd.DataFrame, ranks: list[Epoch], loader: Loader) -> pd.DataFrame:
+    """A sampler that never ends goes on to its next epoch, where the ranks rightly swap samples."""
+    share = (loader.split_length or loader.length or 0) // loader.world_size
+    batch = max(round(rank.samples / max(rank.batches, 1)) for rank in ranks) or 1
+    stride = int(read["stride"].max())
+    count = share // batch * batch if stride == 1 else share // stride // 2
+    return read.groupby("rank").head(count) if share else read
 
 
 def _in_streams(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
     """Compares fingerprints of the first samples. Samples that repeat anyway prove nothing."""
     loader = copies[0]
-    for readers in grouped(evidence.of(loader, Reader), lambda reader: reader.epoch)[:2]:
+    # Accelerate reads a stream on rank 0 and deals it out. What the others prefetch is never used.
+    fed = {(epoch.rank, epoch.epoch) for epoch in evidence.of(loader, Epoch) if epoch.batches}
+    used = [reader for reader in evidence.of(loader, Reader) if (reader.rank, reader.epoch) in fed]
+    for readers in grouped(used, lambda reader: reader.epoch)[:2]:
         varied = [
             r
             for r in readers
@@ -146,6 +164,7 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
                     f"The ranks together read {count:,} of {expected:,} samples in epoch "
                     f"{ranks[0].epoch}; {expected - count:,} were read by none.",
                     loader.where,
+                    weight=expected - count,
                 )
                 break
 
@@ -171,9 +190,10 @@ def same_order(evidence: Evidence) -> Iterator[Found]:
 @finding(
     "uneven-batches",
     lesson=LESSON,
-    needs=[needs.all_of_several_ranks],
-    fix="Use DistributedSampler, which evens the ranks out, or put the loop inside "
-    "`with model.join():`.",
+    needs=[needs.all_of_several_ranks, needs.all_reading],
+    fix="Give every rank equally many batches, as DistributedSampler does. `with model.join():` "
+    "around the loop also ends the hang, but with momentum or Adam the ranks' weights then drift "
+    "apart.",
 )
 def uneven_batches(evidence: Evidence) -> Iterator[Found]:
     for loader, *_ in evidence.loaders():
@@ -193,6 +213,7 @@ def uneven_batches(evidence: Evidence) -> Iterator[Found]:
                 "of the extra step has no partner.",
                 loader.where,
                 problem=stuck or bool(loader.ddp and most.complete),
+                weight=most.batches - fewest.batches,
             )
             break
 

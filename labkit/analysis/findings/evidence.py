@@ -9,6 +9,7 @@ import pandas as pd
 
 from labkit.analysis.tables import Tables, columns, rows
 
+FEW_BATCHES = 8
 R = TypeVar("R")
 OfLoader = TypeVar(
     "OfLoader", rows.Epoch, rows.Startup, rows.Worker, rows.Process, rows.Reader, rows.LargeObject
@@ -43,3 +44,14 @@ class Evidence(Tables):
     def trains(self, loader: rows.Loader) -> bool:
         """Whether gradients were on while the loader was read. Evaluation may repeat on purpose."""
         return any(epoch.training for epoch in self.of(loader, rows.Epoch))
+
+    def was_read(self, loader: rows.Loader) -> bool:
+        """Whether it gave a whole epoch, or at least more than a few batches."""
+        return any(e.complete or e.batches >= FEW_BATCHES for e in self.of(loader, rows.Epoch))
+
+    def whole_epochs(self, loader: rows.Loader) -> int:
+        """How many epochs were finished by every rank that read from it."""
+        reading = [epoch for epoch in self.of(loader, rows.Epoch) if epoch.batches]
+        ranks = len({epoch.rank for epoch in reading})
+        by_epoch = grouped((epoch for epoch in reading if epoch.complete), lambda e: e.epoch)
+        return sum(len({epoch.rank for epoch in same}) == ranks for same in by_epoch)

@@ -24,7 +24,7 @@ def _named(held: LargeObject) -> str:
 @finding(
     "dataset-copied-per-worker",
     lesson=LESSON,
-    needs=[needs.workers, needs.private_memory],
+    needs=[needs.workers, needs.private_memory, needs.all_reading],
     fix="Keep the records in a labkit.SharedList, or the numbers in one tensor or mapped file.",
 )
 def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
@@ -60,6 +60,7 @@ def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
             f"a copy of {_named(held)}, which takes about {size:,.0f} MiB. {cause}",
             held.path,
             problem=copied * count >= WASTE_MIB,
+            weight=copied * count,
         )
 
 
@@ -86,6 +87,7 @@ def copied_per_rank(evidence: Evidence) -> Iterator[Found]:
                 f"{len(ranks)} ranks on {held.host} each hold the same {_named(held)} of about "
                 f"{size:,.0f} MiB. With their workers, their heaps take {heaps:,.0f} MiB.",
                 held.path,
+                weight=size,
             )
 
 
@@ -95,11 +97,21 @@ def _exhausted(evidence: Evidence, cause: Cause) -> Iterator[Found]:
         yield Found(f"A {error.role} exhausted {error.limit}.", where, fix=error.fix)
 
 
-@finding("shared-memory-full", lesson=LESSON, needs=[needs.workers], fix="Enlarge /dev/shm.")
+@finding(
+    "shared-memory-full",
+    lesson=LESSON,
+    needs=[needs.workers, needs.the_end],
+    fix="Enlarge /dev/shm.",
+)
 def shared_memory_full(evidence: Evidence) -> Iterator[Found]:
     return _exhausted(evidence, "shared-memory")
 
 
-@finding("too-many-open-files", lesson=LESSON, needs=[], fix="Raise the limit with `ulimit -n`.")
+@finding(
+    "too-many-open-files",
+    lesson=LESSON,
+    needs=[needs.the_end],
+    fix="Raise the limit with `ulimit -n`.",
+)
 def too_many_open_files(evidence: Evidence) -> Iterator[Found]:
     return _exhausted(evidence, "open-files")

@@ -4,13 +4,53 @@ from collections.abc import Callable
 
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.tables.rows import Context, Epoch, Loader, Process
+from labkit.probe import events
 
 Need = Callable[[Evidence], str | None]
 
 
-def a_loader(evidence: Evidence) -> str | None:
-    """Every finding needs this."""
+def a_whole_record(evidence: Evidence) -> str | None:
+    if reason := evidence.trace.meta.get("incomplete"):
+        return f"the record is incomplete, as {reason}"
+    return "part of the probe failed" if evidence.trace.all(events.ProbeFault) else None
+
+
+def every_loader(evidence: Evidence) -> str | None:
+    for unseen in evidence.trace.unfollowed:
+        where = f" at {unseen.lines[0]}" if unseen.lines else ""
+        return f"the {unseen.kind}{where} could not be followed"
     return None if evidence.all(Loader) else "no torch DataLoader was seen"
+
+
+def first_batches(evidence: Evidence) -> str | None:
+    """A script that ends by itself may have loaders that it only looks at."""
+    enough = [evidence.was_read(loader) for loader, *_ in evidence.loaders()]
+    if any(enough) if evidence.trace.finished else all(enough):
+        return None
+    return "too few batches were read"
+
+
+ALWAYS = (a_whole_record, every_loader, first_batches)
+
+
+def the_end(evidence: Evidence) -> str | None:
+    """For what can strike at any moment."""
+    return None if evidence.trace.finished else "the run did not reach its end"
+
+
+def all_reading(evidence: Evidence) -> str | None:
+    """All that the script reads, or else a whole epoch of every loader."""
+    if evidence.trace.meta.get("log_full"):
+        return "the event log filled up"
+    whole = all(evidence.whole_epochs(loader) for loader, *_ in evidence.loaders())
+    return None if whole or evidence.trace.finished else "the run ended within an epoch"
+
+
+def a_second_start(evidence: Evidence) -> str | None:
+    """For what shows when workers are started again."""
+    restarting = [one for one, *_ in evidence.loaders() if one.num_workers and not one.persistent]
+    again = all(any(e.epoch and e.batches for e in evidence.of(one, Epoch)) for one in restarting)
+    return None if again or evidence.trace.finished else "the run ended before a second epoch"
 
 
 def workers(evidence: Evidence) -> str | None:
@@ -18,12 +58,19 @@ def workers(evidence: Evidence) -> str | None:
     return None if found else "no loader has workers"
 
 
-def all_of_several_ranks(evidence: Evidence) -> str | None:
+def every_rank(evidence: Evidence) -> str | None:
     seen = len({loader.rank for loader in evidence.all(Loader)})
-    world = max(loader.world_size for loader in evidence.all(Loader))
-    if seen < world:
-        return f"only {seen} of {world} ranks were seen; load every node's folder"
-    return "there is only one rank" if world == 1 else None
+    world = max((loader.world_size for loader in evidence.all(Loader)), default=0)
+    return (
+        f"only {seen} of {world} ranks were seen; load every node's folder"
+        if seen < world
+        else None
+    )
+
+
+def all_of_several_ranks(evidence: Evidence) -> str | None:
+    alone = all(loader.world_size == 1 for loader in evidence.all(Loader))
+    return "there is only one rank" if alone else every_rank(evidence)
 
 
 def indices(evidence: Evidence) -> str | None:
@@ -32,13 +79,19 @@ def indices(evidence: Evidence) -> str | None:
 
 
 def a_whole_epoch(evidence: Evidence) -> str | None:
-    found = any(epoch.complete for epoch in evidence.all(Epoch))
+    found = all(evidence.whole_epochs(loader) for loader in _judged(evidence))
     return None if found else "no epoch ran to its end"
 
 
 def two_whole_epochs(evidence: Evidence) -> str | None:
-    found = any(epoch.complete and epoch.epoch for epoch in evidence.all(Epoch))
+    found = all(evidence.whole_epochs(loader) > 1 for loader in _judged(evidence))
     return None if found else "it takes two whole epochs"
+
+
+def _judged(evidence: Evidence) -> list[Loader]:
+    """The loaders that train, or else all that were read. One's epochs do not vouch for another."""
+    read = [loader for loader, *_ in evidence.loaders() if evidence.was_read(loader)]
+    return [loader for loader in read if evidence.trains(loader)] or read
 
 
 def private_memory(evidence: Evidence) -> str | None:

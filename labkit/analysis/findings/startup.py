@@ -37,7 +37,7 @@ def missing_main_guard(evidence: Evidence) -> Iterator[Found]:
 )
 def unpicklable(evidence: Evidence) -> Iterator[Found]:
     errors = evidence.all(Error)
-    for error in [e for e in errors if e.during == "pickling"][:1]:
+    for error in [e for e in errors if e.during == "pickling" and not e.cause][:1]:
         culprit = f"{error.path} ({error.culprit})" if error.path else "Something in the loader"
         yield Found(
             f"{culprit} cannot be pickled, so it cannot reach a worker that is not forked.",
@@ -54,11 +54,15 @@ def unpicklable(evidence: Evidence) -> Iterator[Found]:
 
 
 @finding(
-    "slow-worker-start", lesson=LESSON, needs=[needs.workers], fix="Make worker_init_fn quicker."
+    "slow-worker-start",
+    lesson=LESSON,
+    needs=[needs.workers, needs.a_second_start],
+    fix="Make worker_init_fn quicker.",
 )
 def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
     for loader, *_ in evidence.loaders():
         starts = [start for start in evidence.of(loader, Startup) if start.workers_started]
+        starts = [start for start in starts if start.epoch is not None] or starts
         epochs = [max(ranks, key=_start_s) for ranks in grouped(starts, lambda s: s.epoch)]
         # A forkserver's first start is paid once, so later epochs are the ones to judge.
         judged = epochs[1:] or epochs
@@ -88,6 +92,7 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
             loader.where,
             problem=costly and not unsure,
             fix=" ".join(fixes),
+            weight=seconds,
         )
 
 

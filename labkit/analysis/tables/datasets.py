@@ -77,22 +77,28 @@ def readers(trace: Trace) -> Iterable[rows.Reader]:
     """What each worker (or rank without workers) showed in the first batches of an epoch."""
     found: dict[tuple[int, int, int], rows.Reader] = {}
 
-    def reader(pid: int, loader: int, epoch: int) -> rows.Reader:
+    def reader(pid: int, rank_pid: int, loader: int, own: int) -> rows.Reader | None:
+        """From the rank's own numbers for its loader and its pass."""
+        epoch, loader = (
+            trace.epoch_number(rank_pid, loader, own),
+            trace.loader_number(rank_pid, loader),
+        )
+        if epoch is None:
+            return None
         worker = trace.who(pid).worker
         new = rows.Reader(**trace.identity(pid), loader=loader, epoch=epoch, worker=worker)
         return found.setdefault((pid, loader, epoch), new)
 
     def of_worker(pid: int, nth: int) -> rows.Reader | None:
-        who = trace.who(pid)
-        if who.role != "worker" or who.loader is None or who.epoch is None:
+        if (started := trace.who(pid).started_in) is None:
             return None
-        return reader(pid, who.loader, who.epoch + nth)
+        return reader(pid, started[0], started[1], started[2] + nth)
 
     for first in trace.all(events.FirstSamples):
         if first.loader is None or first.epoch is None:
             row = of_worker(first.pid, first.nth or 0)
         else:
-            row = reader(first.pid, trace.loader_number(first.pid, first.loader), first.epoch)
+            row = reader(first.pid, first.pid, first.loader, first.epoch)
         if row:
             row.first_indices = row.first_indices or first.batch
             row.fingerprints += first.fingerprints

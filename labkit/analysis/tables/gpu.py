@@ -63,7 +63,7 @@ def _refused_after_fork(trace: Trace, traced: set[int]) -> set[int]:
     Only the rank's error tells of it. Where no worker's call was traced, the error must have come
     in place of the first batch, since a later one may be the rank's own.
     """
-    fed = {epoch.who.pid for epoch in trace.epochs if epoch.progress and epoch.progress.batches}
+    fed = {epoch.pid for epoch in trace.epochs if epoch.progress and epoch.progress.batches}
     refused: set[int] = set()
     for error in trace.all(events.Error):
         if error.during != "next" or error.from_worker is not None:

@@ -45,7 +45,7 @@ def workers(trace: Trace) -> Iterator[rows.Worker]:
             **trace.identity(event.worker_pid),
             worker=event.worker,
             loader=trace.loader_number(event.pid, event.loader),
-            epoch=event.epoch,
+            epoch=trace.first_epoch_served(event.pid, event.loader, event.epoch),
             pickle_bytes=0 if forked else event.pickle_bytes,
             start_method=event.start_method,
             began_s=event.began - called[event.pid, event.loader, event.epoch],
@@ -56,12 +56,12 @@ def workers(trace: Trace) -> Iterator[rows.Worker]:
 def startup(trace: Trace) -> Iterator[rows.Startup]:
     started = defaultdict(list)
     for event, worker in zip(trace.all(events.WorkerStarted), workers(trace), strict=True):
-        started[event.pid, worker.loader, worker.epoch].append(worker)
-    for epoch in trace.epochs:
-        own = started[epoch.who.pid, epoch.loader, epoch.number]
+        started[event.pid, event.loader, event.epoch].append(worker)
+    for epoch in trace.all_passes:
+        own = started[epoch.pid, epoch.iter.loader, epoch.iter.epoch]
         first = epoch.state.first_batch if epoch.state else None
         yield rows.Startup(
-            **trace.identity(epoch.who.pid),
+            **trace.identity(epoch.pid),
             loader=epoch.loader,
             epoch=epoch.number,
             start_method=own[0].start_method if own else None,
@@ -76,16 +76,16 @@ def startup(trace: Trace) -> Iterator[rows.Startup]:
 
 def epochs(trace: Trace) -> Iterator[rows.Epoch]:
     """Counts come from the probe. The loss comes from the training script's own log."""
-    logged: dict[tuple[int | None, int], tuple[float, float]] = {
+    logged: dict[tuple[int | None, int | None], tuple[float, float]] = {
         (int(rank), int(epoch)): (float(loss), float(weights))
         for rank, epoch, loss, weights in _LOG_LINE.findall(trace.run.output.replace("\r", ""))
     }
     for epoch in trace.epochs:
         state, progress = epoch.state, epoch.progress
-        loss, weights = logged.get((epoch.who.rank, epoch.number), (None, None))
+        loss, weights = logged.get((trace.who(epoch.pid).rank, epoch.number), (None, None))
         held_s = state.held_s if state else 0
         yield rows.Epoch(
-            **trace.identity(epoch.who.pid),
+            **trace.identity(epoch.pid),
             loader=epoch.loader,
             epoch=epoch.number,
             batches=progress.batches if progress else 0,
@@ -103,7 +103,8 @@ def epochs(trace: Trace) -> Iterator[rows.Epoch]:
 
 def samples(trace: Trace) -> Iterator[rows.SampleRead]:
     for epoch in trace.epochs:
-        if not (epoch.state and epoch.state.ids and epoch.who.role == "rank"):
+        who = trace.who(epoch.pid)
+        if not (epoch.state and epoch.state.ids and who.role == "rank") or epoch.number is None:
             continue
         try:
             packed = zlib.decompress(base64.b64decode(epoch.state.ids))
@@ -112,7 +113,7 @@ def samples(trace: Trace) -> Iterator[rows.SampleRead]:
             raise damaged(trace.run.id, "its sample ids cannot be unpacked") from None
         for position, (sample, worker) in enumerate(pairs.tolist()):
             yield rows.SampleRead(
-                rank=epoch.who.rank,
+                rank=who.rank,
                 loader=epoch.loader,
                 epoch=epoch.number,
                 worker=worker if worker >= 0 else None,

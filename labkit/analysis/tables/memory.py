@@ -34,7 +34,8 @@ def processes(trace: Trace) -> Iterator[rows.Process]:
     latest = _latest_components(trace)
     in_total = {int(pid) for sample in trace.summary_samples for pid in sample["processes"]}
     for pid, who in trace.processes.items():
-        heaps = [pss for kind, _, _, pss in latest.get(str(pid), ()) if kind == "heap"]
+        parts = latest[str(pid)][1] if str(pid) in latest else []
+        heaps = [pss for kind, _, _, pss in parts if kind == "heap"]
         row = rows.Process(
             **trace.identity(pid),
             worker=who.worker,
@@ -56,7 +57,21 @@ def processes(trace: Trace) -> Iterator[rows.Process]:
         yield row
 
 
+def peaks(trace: Trace) -> list[tuple[float, float]]:
+    """For each node, the most that the job took at one moment, and the batches queued then."""
+    found = [
+        max(
+            (sum(pss or 0 for _, pss, _, _ in s["processes"].values()) + s["unmapped"], s["queued"])
+            for s in samples
+        )
+        for samples in trace.samples_by_node.values()
+        if all("queued" in sample for sample in samples)
+    ]
+    return found if len(found) == len(trace.run.machines) else []
+
+
 def over_time(trace: Trace) -> Iterator[rows.Memory]:
+    ends = {(pid // NODE, *own): one.number for (pid, *own), one in trace.passes.items()}
     for sample in trace.run.memory:
         for pid, figures in sample["processes"].items():
             yield rows.Memory(
@@ -65,21 +80,33 @@ def over_time(trace: Trace) -> Iterator[rows.Memory]:
                 time_s=sample["t"] - trace.meta["began"],
                 sizes=_sizes(figures),
                 gpu_mib=gpu.held_by(trace, sample, int(pid)),
-                epoch_end=sample["hold"][1] if "hold" in sample else None,
+                epoch_end=ends.get((sample.get("node", 0), *sample["hold"]))
+                if "hold" in sample
+                else None,
             )
 
 
-def _latest_components(trace: Trace) -> dict[str, list[Component]]:
+def _latest_components(trace: Trace) -> dict[str, tuple[float, list[Component]]]:
     samples = [*trace.run.memory, *trace.summary_samples]
-    return {pid: parts for one in samples for pid, parts in one.get("components", {}).items()}
+    return {
+        pid: (one["t"] - trace.meta["began"], parts)
+        for one in samples
+        for pid, parts in one.get("components", {}).items()
+    }
 
 
 def components(trace: Trace) -> Iterator[rows.Component]:
-    for pid, parts in _latest_components(trace).items():
+    for pid, (time_s, parts) in _latest_components(trace).items():
         identity, worker = trace.identity(int(pid)), trace.who(int(pid)).worker
         for kind, name, rss, pss in parts:
             yield rows.Component(
-                **identity, worker=worker, kind=kind, name=name, rss_mib=rss, pss_mib=pss
+                **identity,
+                worker=worker,
+                kind=kind,
+                name=name,
+                rss_mib=rss,
+                pss_mib=pss,
+                time_s=time_s,
             )
 
 

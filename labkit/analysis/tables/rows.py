@@ -50,6 +50,8 @@ class Measures:
     data_wait_s: float | None = None
     cuda_processes: int | None = None
     gpu_mib: float | None = None
+    queued_mib: float | None = None
+    peak_mib: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -130,7 +132,7 @@ class Startup(_OfEpoch):
 @dataclass(kw_only=True)
 class Worker(_OfAnyone):
     loader: int
-    epoch: int
+    epoch: int | None  # None if it was started for a look at one batch.
     pickle_bytes: int | None
     start_method: str
     began_s: float  # From its rank's call to `iter`.
@@ -192,6 +194,7 @@ class Component(_OfAnyone):
     name: str
     rss_mib: float
     pss_mib: float
+    time_s: float
 
 
 @dataclass(kw_only=True)

@@ -90,11 +90,12 @@ def _most(values: Iterable[N | None]) -> N | None:
 
 def _add_start_up(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
     """Each figure is the slowest rank's."""
-    by_epoch = defaultdict(list)
-    for row in loading.startup(trace):
-        if row.loader in main:
+    first, by_epoch = [], defaultdict(list)
+    for one, row in zip(trace.all_passes, loading.startup(trace), strict=True):
+        if row.loader in main and one.iter.epoch == 0:
+            first.append(row)  # Even a mere look, since that is where the script first waits.
+        elif row.loader in main and row.epoch:
             by_epoch[row.epoch].append(row)
-    first = by_epoch.pop(0, [])
     measures.iter_s = _most(row.iter_s for row in first)
     measures.first_batch_s = _most(row.first_batch_s for row in first)
     measures.pickle_bytes = _most(row.pickle_bytes for row in first)
@@ -117,6 +118,8 @@ def _add_memory(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
     figures = [one for sample in trace.summary_samples for one in sample["processes"].values()]
     measures.total_rss_mib = sum(rss for rss, _, _, _ in figures) or None
     measures.total_pss_mib = sum(pss or 0 for _, pss, _, _ in figures) or None
+    if peaks := memory.peaks(trace):
+        measures.peak_mib, measures.queued_mib = map(sum, zip(*peaks, strict=True))
 
 
 def _add_speed(measures: rows.Measures, trace: Trace) -> None:
@@ -124,8 +127,11 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
     by_epoch = defaultdict(list)
     for epoch in trace.main_epochs:
         state, progress = epoch.state, epoch.progress
-        if epoch.who.role == "rank" and state and progress and state.first_batch:
-            by_epoch[epoch.number].append((state.first_batch, progress.t - state.held_s, progress))
+        if trace.who(epoch.pid).role == "rank" and state and progress and state.first_batch:
+            end = progress.t - state.held_s
+            if not state.ended and progress.batches > 1:  # Its last step was not timed.
+                end += (end - state.first_batch) / (progress.batches - 1)
+            by_epoch[epoch.number].append((state.first_batch, end, progress))
     seconds = samples = steps = waited = 0.0
     for ranks in by_epoch.values():
         seconds += max(end for _, end, _ in ranks) - max(first for first, _, _ in ranks)
@@ -144,6 +150,10 @@ def _why(column: str, row: rows.Summary, trace: Trace) -> str:
     for figure, word in (("pss", "_pss"), ("uss", "_uss"), ("anonymous", "_anon")):
         if figure in gaps and word in column:
             return gaps[figure]
+    if column in ("queued_mib", "peak_mib") and ("pss" in gaps or trace.run.memory):
+        return gaps.get("pss", "this run was made before labkit measured it")
+    if "incomplete" in trace.meta:
+        return "the record is incomplete"
     if row.status != "ok":
         return "the run ended before it could be measured"
     if not trace.epochs:
@@ -164,5 +174,11 @@ def _notes(row: rows.Summary, trace: Trace) -> Iterator[str]:
         yield "The machine was busy with other work, so times are too long."
     for fault in trace.all(events.ProbeFault)[:1]:
         yield f"Part of the probe failed ({fault.type} at {fault.where}); some checks did not run."
+    if reason := trace.meta.get("incomplete"):
+        yield f"The record is incomplete, as {reason}."
+    if left := trace.meta.get("left_running"):
+        yield f"Still running after the command had exited, and waited for: {', '.join(left)}."
+    if trace.meta.get("killed") and (left or "stopped_s" in trace.meta):
+        yield "A process was killed at the end of its grace. Raise `grace` if it needs longer."
     if trace.meta.get("log_full"):
         yield "The event log filled up, so only the run's earlier epochs were recorded."

@@ -1,43 +1,17 @@
 """Sorts a run's events: which process is which, and what happened in each epoch."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypedDict, TypeVar
 
+from labkit.analysis.tables.passes import Pass, Who, at_work, number_epochs
 from labkit.analysis.tables.rows import Role
 from labkit.probe import events
 from labkit.records.run import NODE, Run, Sample, typed
 
 E = TypeVar("E", bound=events.Event)
 _RENAMED = {stored: name for name, stored in events.STORED_AS.items()}
-
-
-@dataclass
-class Who:
-    """Here a pid is unique to its node, as in the events. In a table's row it is the plain one."""
-
-    pid: int
-    parent: int | None = None
-    role: Role = "helper"
-    rank: int | None = None
-    worker: int | None = None
-    loader: int | None = None
-    epoch: int | None = None
-
-
-@dataclass
-class Pass:
-    """One process's epoch of one loader."""
-
-    who: Who
-    loader: int
-    number: int
-    iter: events.IterReturned
-    state: events.EpochState | None = None
-    progress: events.Progress | None = None
-    """The latest counts: the state's, or later ones if the epoch never ended."""
-    shutdown_s: float | None = None
 
 
 class Identity(TypedDict):
@@ -117,7 +91,8 @@ class Trace:
 
         def label_worker(pid: int, event: events.WorkerStarted | events.StartingWorker) -> None:
             who = label(pid, "worker", self._ranks.get(event.pid))
-            who.worker, who.epoch = event.worker, event.epoch
+            who.worker, who.started_in = event.worker, (event.pid, event.loader, event.epoch)
+            who.epoch = self.first_epoch_served(*who.started_in)
             who.loader = self.loader_number(event.pid, event.loader)
 
         for pid, parent in parents.items():
@@ -149,24 +124,65 @@ class Trace:
         return found
 
     @cached_property
-    def epochs(self) -> list[Pass]:
-        found = {
-            (e.pid, e.loader, e.epoch): Pass(
-                self.who(e.pid), self.loader_number(e.pid, e.loader), e.epoch, e
+    def finished(self) -> bool:
+        """Whether the job came to its own end, and ended well."""
+        return self.meta["status"] == "ok" and "stopped_s" not in self.meta
+
+    @cached_property
+    def unfollowed(self) -> list[events.OwnIterator]:
+        latest = {(e.pid, e.kind, *e.lines): e for e in self.all(events.OwnIterator)}
+        return [event for event in latest.values() if not event.followed]
+
+    @cached_property
+    def passes(self) -> dict[tuple[int, int, int], Pass]:
+        """By process, and its own numbers for the loader and the pass."""
+        found, in_turn = {}, defaultdict(list)
+        for e in self.all(events.IterReturned):
+            about = self.loaders.get((e.pid, e.loader))
+            one = Pass(
+                e.pid, self.loader_number(e.pid, e.loader), e, bool(about and about.persistent)
             )
-            for e in self.all(events.IterReturned)
-        }
+            found[e.pid, e.loader, e.epoch] = one
+            in_turn[e.pid, e.loader].append(one)
         for state in self.all(events.EpochState):
-            if one := found.get((state.pid, state.loader, state.epoch)):
-                one.state = one.progress = state
+            if known := found.get((state.pid, state.loader, state.epoch)):
+                known.state = known.progress = state
         for progress in self.all(events.Progress):
-            one = found.get((progress.pid, progress.loader, progress.epoch))
-            if one and not (one.state and one.state.ended):
-                one.progress = progress
+            known = found.get((progress.pid, progress.loader, progress.epoch))
+            if known and not (known.state and known.state.ended):
+                known.progress = progress
         for shutdown in self.all(events.Shutdown):
-            if one := found.get((shutdown.pid, shutdown.loader, shutdown.epoch)):
-                one.shutdown_s = shutdown.seconds
-        return sorted(found.values(), key=lambda one: (one.loader, one.number, one.who.rank or 0))
+            if known := found.get((shutdown.pid, shutdown.loader, shutdown.epoch)):
+                known.shutdown_s = shutdown.seconds
+        for own in in_turn.values():
+            number_epochs(own, self.finished)
+        return found
+
+    def epoch_number(self, pid: int, loader: int, own: int) -> int | None:
+        """From a process's own number for a pass to its epoch. None if it was only a look."""
+        if (pid, loader, own) in self.passes:
+            return self.passes[pid, loader, own].number
+        before = (self.passes.get((pid, loader, earlier)) for earlier in range(own))
+        return sum(one is None or one.number is not None for one in before)
+
+    def first_epoch_served(self, pid: int, loader: int, own: int) -> int | None:
+        """Persistent workers that were started for a look go on to the next epoch."""
+        while (
+            (one := self.passes.get((pid, loader, own))) and one.number is None and one.persistent
+        ):
+            own += 1
+        return self.epoch_number(pid, loader, own)
+
+    @cached_property
+    def all_passes(self) -> list[Pass]:
+        def order(one: Pass) -> tuple[int, int, int]:
+            return one.loader, -1 if one.number is None else one.number, self.who(one.pid).rank or 0
+
+        return sorted(self.passes.values(), key=order)
+
+    @cached_property
+    def epochs(self) -> list[Pass]:
+        return [one for one in self.all_passes if one.number is not None]
 
     @cached_property
     def main_epochs(self) -> list[Pass]:
@@ -180,12 +196,28 @@ class Trace:
         return [epoch for epoch in self.epochs if epoch.loader == main]
 
     @cached_property
+    def samples_by_node(self) -> dict[int, list[Sample]]:
+        found = defaultdict(list)
+        for sample in self.run.memory:
+            found[sample.get("node", 0)].append(sample)
+        return found
+
+    @cached_property
     def summary_samples(self) -> list[Sample]:
-        """For each node, the memory sample at the end of the main loader's last measured epoch."""
+        """For each node, the sample that the summary's memory figures come from."""
         main = {epoch.loader for epoch in self.main_epochs}
         wanted = {(pid // NODE, own) for (pid, own), e in self.loaders.items() if e.loader in main}
-        last = {}
-        for sample in self.run.memory:
-            if "hold" in sample and (sample.get("node", 0), sample["hold"][0]) in wanted:
-                last[sample.get("node", 0)] = sample
-        return list(last.values())
+        ready = {pid: event.t for pid, event in self.by_pid(events.WorkerReady).items()}
+        chosen = []
+        for node, samples in self.samples_by_node.items():
+            holds = [s for s in samples if "hold" in s and (node, s["hold"][0]) in wanted]
+            best = holds[-1] if holds else None
+            if self.run.watched or not self.finished:  # Else every epoch had its hold.
+                own = [epoch for epoch in self.main_epochs if epoch.pid // NODE == node]
+                best = at_work(samples, own, ready) or best
+            if self.run.watched and not self.loaders:
+                best = max(
+                    samples, key=lambda s: sum(f[1] or f[0] for f in s["processes"].values())
+                )
+            chosen += [best] if best else []
+        return chosen

@@ -1,0 +1,118 @@
+"""What a run amounts to in one line, and what a second run proves about the first one's problems."""
+
+import signal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from labkit.analysis.findings import needs, unchecked
+from labkit.analysis.findings.evidence import Evidence
+from labkit.analysis.tables.rows import Finding
+from labkit.text import counted
+
+QUIET_S, QUIET_STEPS = 3, 20  # No batch for longer than both, and a stopped run may have hung.
+
+
+class Judged(NamedTuple):
+    evidence: Evidence
+    found: list[Finding]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Literal["fixed", "note", "unknown", "new", "still"]
+    text: str
+
+
+def stopped_as_asked(evidence: Evidence) -> bool:
+    """An experiment's timeout is a failure. A watched script's `seconds` is the user's wish."""
+    status, trace = evidence.summary.status, evidence.trace
+    if "wall_s" not in trace.meta or trace.finished:
+        return False
+    return status in ("ok", "cancelled") or (status == "timeout" and trace.run.watched)
+
+
+def ending(evidence: Evidence) -> str | None:
+    """How the run ended, unless it simply finished."""
+    meta, code = evidence.trace.meta, evidence.summary.exit_code
+    if evidence.trace.finished or "wall_s" not in meta:
+        return None
+    if meta["status"] == "failed":
+        if not code:
+            return "the run failed"
+        known = -code in signal.valid_signals()
+        return f"the run crashed ({signal.strsignal(-code) if known else f'exit code {code}'})"
+    stopped = f"stopped after {meta.get('stopped_s', meta['wall_s']):,.0f} s"
+    if quiet_s := _quiet_s(evidence):
+        return (
+            f"the run may have hung: no batch had come for {quiet_s:,.0f} s when it was {stopped}"
+        )
+    return f"{stopped}, as asked" if stopped_as_asked(evidence) else f"timed out and was {stopped}"
+
+
+def _quiet_s(evidence: Evidence) -> float | None:
+    trace = evidence.trace
+    if "incomplete" in trace.meta or trace.meta.get("log_full") or trace.unfollowed:
+        return None
+    stopped = trace.meta["began"] + trace.meta.get("stopped_s", trace.meta["wall_s"])
+    times = [(one.progress or one.iter).t for one in trace.passes.values()]
+    quiet_s = stopped - max(times, default=stopped)
+    step_s = evidence.summary.measures.step_s or 0
+    return quiet_s if quiet_s > max(QUIET_S, QUIET_STEPS * step_s) else None
+
+
+def first_line(evidence: Evidence, found: list[Finding]) -> str:
+    """Only a run that finished, and that was seen whole, gets "no problem found"."""
+    count = sum(finding.severity == "problem" for finding in found)
+    end, gap = ending(evidence), _gap(evidence)
+    if count:
+        answer = counted(count, "problem")
+        answer += f", and there may be more ({gap})" if gap and not end else ""
+    elif gap:
+        answer = f"no verdict ({gap})"
+    elif end and (not stopped_as_asked(evidence) or _quiet_s(evidence)):
+        answer = "no check names the cause"
+    else:
+        answer = "nothing wrong in the part that ran" if end else "no problem found"
+    return f"{end}; {answer}" if end else answer
+
+
+def _gap(evidence: Evidence) -> str | None:
+    return next(filter(None, (need(evidence) for need in (*needs.ALWAYS, needs.every_rank))), None)
+
+
+def changes(before: Judged, after: Judged) -> list[Change]:
+    was, now = ({f.code for f in found if f.severity == "problem"} for _, found in (before, after))
+    noted = {finding.code for finding in after.found} - now
+    doubt, lacking = _doubt(before.evidence, after.evidence), unchecked(after.evidence)
+    unproven = {code: why for code in sorted(was - now) if (why := doubt or lacking.get(code))}
+    gone = was - now - unproven.keys()
+    lines = [
+        Change("fixed", _listed("Fixed", gone - noted)),
+        Change("note", _listed("Now only a note", gone & noted)),
+        *(
+            Change(
+                "unknown",
+                _listed(
+                    f"Not checked this time ({why})", {c for c in unproven if unproven[c] == why}
+                ),
+            )
+            for why in dict.fromkeys(unproven.values())
+        ),
+        Change("still", _listed("Still there", was & now)),
+        Change("new", _listed("New", now - was)),
+    ]
+    return [line for line in lines if line.text]
+
+
+def _doubt(before: Evidence, after: Evidence) -> str | None:
+    """Why the second run's silence proves nothing, whatever the finding."""
+    if not after.trace.finished:
+        if not stopped_as_asked(after) or _quiet_s(after):
+            return "the second run did not finish"
+        if len(after.loaders()) < len(before.loaders()):
+            return "the second run was stopped before it had used every loader"
+    return _gap(after) or needs.all_reading(after)
+
+
+def _listed(name: str, codes: set[str]) -> str:
+    return f"{name}: {', '.join(sorted(codes))}." if codes else ""

@@ -86,6 +86,20 @@ def test_a_second_run_that_did_not_get_through_fixes_nothing(ran, how, heading):
     assert (RED in ran(how)._repr_html_()) == (how == "crashes")
 
 
+@pytest.mark.parametrize(
+    ("death", "words"), [("1 / 0", "ZeroDivisionError at job.py:3"), ("os.abort()", "mid-epoch")]
+)
+def test_a_crash_is_seen_behind_a_shell_that_exits_with_0(ran, death, words):
+    source = (
+        f"import os, torch\nfor n in torch.utils.data.DataLoader(range(99)):\n  n < 50 or {death}"
+    )
+    script = write("job.py", source)
+    results = labkit.watch(["bash", "-c", f"ulimit -c 0; {sys.executable} {script} | cat"])
+    assert "a rank crashed" in first_line(results)
+    assert words in first_line(results)
+    assert "Fixed" not in repr(labkit.report(ran("faulty"), results))
+
+
 def test_an_error_in_a_worker_is_placed_at_the_workers_line(ran):
     assert ran("crashes").summary["error"][0].endswith("job.py:11")
 

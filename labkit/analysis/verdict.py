@@ -26,7 +26,7 @@ class Change:
 def stopped_as_asked(evidence: Evidence) -> bool:
     """An experiment's timeout is a failure. A watched script's `seconds` is the user's wish."""
     status, trace = evidence.summary.status, evidence.trace
-    if "wall_s" not in trace.meta or trace.finished:
+    if "wall_s" not in trace.meta or trace.finished or trace.lost_rank:
         return False
     return status in ("ok", "cancelled") or (status == "timeout" and trace.run.watched)
 
@@ -41,6 +41,8 @@ def ending(evidence: Evidence) -> str | None:
             return "the run failed"
         known = -code in signal.valid_signals()
         return f"the run crashed ({signal.strsignal(-code) if known else f'exit code {code}'})"
+    if evidence.trace.lost_rank:
+        return f"a rank crashed ({evidence.trace.lost_rank})"
     stopped = f"stopped after {meta.get('stopped_s', meta['wall_s']):,.0f} s"
     if quiet_s := _quiet_s(evidence):
         return (
@@ -55,6 +57,7 @@ def _quiet_s(evidence: Evidence) -> float | None:
         return None
     stopped = trace.meta["began"] + trace.meta.get("stopped_s", trace.meta["wall_s"])
     times = [(one.progress or one.iter).t for one in trace.passes.values()]
+    times += [loader.t for loader in trace.loaders.values()]
     quiet_s = stopped - max(times, default=stopped)
     step_s = evidence.summary.measures.step_s or 0
     return quiet_s if quiet_s > max(QUIET_S, QUIET_STEPS * step_s) else None

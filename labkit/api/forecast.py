@@ -37,9 +37,7 @@ class Forecast(pd.Series):
         seconds = (
             "{first_batch_s:,.2f} s (range {first_batch_low_s:,.2f} to {first_batch_high_s:,.2f})"
         )
-        peak = (
-            "{peak_mib:,.0f} MiB, with the {queued_mib:,.1f} MiB of batches that full queues hold"
-        )
+        peak = "{peak_mib:,.0f} MiB, with {queued_mib:,.1f} MiB in full queues; short peaks apart"
         lines = [
             "total_pss_mib  " + ("missing" if pd.isna(self["total_pss_mib"]) else memory),
             "               {memory_formula}",

@@ -28,6 +28,7 @@ from labkit.errors import (
     Unavailable,
 )
 from labkit.experiment import Experiment
+from labkit.launch import limits
 from labkit.views.notebook import show
 
 # Without PSS and USS these lessons would be false.
@@ -80,12 +81,19 @@ class Lesson:
             lambda: labkit.run_together(map(self._sized, experiments)),
         )
 
-    def watch(self, script: str, *others: str, step: str | None = None) -> Results:
-        """Watch `python script`. `others` are the files that it imports."""
-        request = Request(files=(script, *others))
-        return self._step(
-            step, request, lambda: labkit.watch([sys.executable, script], seconds=300)
-        )
+    def watch(
+        self, script: str, *others: str, step: str | None = None, shared_mib: float = 0
+    ) -> Results:
+        """Watch `python script`. `others` are the files that it imports.
+
+        `shared_mib` is the room that its batches need in shared memory.
+        """
+
+        def measure() -> Results:
+            limits.check_shared_memory(shared_mib)
+            return labkit.watch([sys.executable, script], seconds=300)
+
+        return self._step(step, Request(files=(script, *others)), measure)
 
     def forecast(self, experiment: Experiment, *, step: str | None = None) -> Forecast:
         numbers = itertools.count(1)

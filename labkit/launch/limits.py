@@ -137,14 +137,18 @@ def _check_platform(experiment: Experiment) -> None:
         raise Unavailable(f'device="cuda" cannot run here: {reason}. Use "stand-in" or "auto".')
 
 
-def _check_resources(e: Experiment) -> None:
-    needed, free = queued_mib(e), host.system.free_shared_memory_mib()
+def check_shared_memory(needed: float) -> None:
+    free = host.system.free_shared_memory_mib()
     if free is not None and needed > free:
         raise Unavailable(
             f"Batches in flight need about {needed:,.1f} MiB of shared memory, and /dev/shm has "
             f"{free:,.1f} MiB free. Lower num_workers or batch_size, or enlarge it (in Docker: "
             "--shm-size=2g)."
         )
+
+
+def _check_resources(e: Experiment) -> None:
+    check_shared_memory(queued_mib(e))
     descriptors, limit = 30 + e.world_size + 5 * e.num_workers, host.system.open_file_limit()
     if limit is not None and 0 < limit < descriptors:
         raise Unavailable(

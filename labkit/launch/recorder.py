@@ -48,6 +48,7 @@ class Recorder:
         self._ready: set[int] = set()
         self._ranks: set[int] = set()
         self._next_sample = 0.0
+        self._under_way = False
         self._bytes = 0
 
     def step(self, root: psutil.Process) -> None:
@@ -190,6 +191,8 @@ class Recorder:
         if kind is events.Hold:
             hold = typed(record, events.Hold, self.folder)
             self._holds.setdefault((hold.loader, hold.epoch, hold.last), []).append(hold)
+        elif kind is events.EpochState and record["batches"] > 1 and not self._under_way:
+            self._under_way, self._next_sample = True, 0  # The queues have had time to fill.
         elif kind is events.WorkerStarted:
             self.workers.add(record["worker_pid"])
         elif kind is events.WorkerReady:

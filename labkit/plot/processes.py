@@ -86,7 +86,7 @@ def samples(
         "never read": (np.setdiff1d(everything, times.index), "#000000"),
     }
     if len(passes) < about["world_size"].max() or not passes["complete"].fillna(False).all():
-        kinds["not seen: a partial epoch"] = kinds.pop("never read")[0], "#EEEEEE"
+        kinds["not seen yet"] = kinds.pop("never read")[0], "#EEEEEE"
     for ids, colour in kinds.values():
         strip(len(names) + 0.3, ids, colour)
     ax.set_yticks([*range(len(names)), len(names) + 0.3], [*names, "all together"])

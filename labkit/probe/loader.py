@@ -12,7 +12,7 @@ from typing import Any
 
 from . import errors, events, register
 from .epoch import Epoch
-from .hooks import expect, wrap, wrap_in_family
+from .hooks import after_call, expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
 from .register import MODULE
 from .walk import is_a
@@ -27,7 +27,7 @@ class _Starting(threading.local):
 
 
 starting = _Starting()
-_with_workers: weakref.WeakSet[Any] = weakref.WeakSet()
+_open: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -46,6 +46,7 @@ def install() -> None:
     wrap(MODULE, "_BaseDataLoaderIter.__next__", _next)
     wrap(MODULE, "_BaseDataLoaderIter._next_index", _next_index)
     wrap("multiprocessing.process", "BaseProcess.start", _start_worker)
+    after_call("multiprocessing.process", "BaseProcess.run", _at_exit)  # It may skip `atexit`.
     wrap("multiprocessing.reduction", "dump", _pickle)
 
 
@@ -85,17 +86,20 @@ def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: An
         emit(events.IterReturned(*epoch.key, began=epoch.began, workers=epoch.workers))
         if not workers:
             weakref.finalize(iterator, epoch.end)
-        elif WATCHING:
-            _with_workers.add(iterator)
+        if WATCHING:
+            _open.add(iterator)
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)  # Last, so that it runs before the workers are ended.
     return result
 
 
-def _at_exit() -> None:
+def _at_exit(*_: Any) -> None:
+    """Close the epochs whose iterators the script leaves open."""
     with guard:
-        for epoch in filter(None, map(_epoch_of, list(_with_workers))):
-            if not epoch.stopping:
+        for epoch in filter(None, map(_epoch_of, list(_open))):
+            if not epoch.workers:
+                epoch.end()
+            elif not epoch.stopping:
                 epoch.stopping = True
                 _close(epoch, left_running=True)
 

@@ -7,7 +7,7 @@
 # Those figures were reported on a public forum. They are about **host memory**: the machine's RAM,
 # not the GPU's.
 #
-# In this lesson you will add up a job's memory correctly, and find what holds it. It takes about 20
+# In this lesson you will add up a job's memory correctly, and find what holds it. It takes about 25
 # minutes.
 
 # %%
@@ -206,8 +206,8 @@ lab.say(
 # %% [markdown]
 # ## Exercise 1: what does the job cost?
 #
-# `processes` is a table like `job.processes`. Return the MiB that the whole job takes from the
-# machine. The check tries your function on a new job.
+# `processes` is a table like `job.processes`. Return the MiB that these processes together take
+# from the machine. The check tries your function on a new job.
 
 
 # %% tags=["exercise"]
@@ -258,6 +258,61 @@ lab.check("one-more-worker", one_more_worker)
 # The shared pages are there already, whether or not the new worker starts.
 
 # %% [markdown]
+# ## What PSS leaves out
+#
+# Our batches so far were tiny. A batch of images is not, and it can hide from all three measures.
+#
+# A worker puts each finished batch into **shared memory**: RAM that the system keeps like a file, so
+# that another process can map it. The worker then unmaps the batch. The rank maps it only when the
+# loop asks for it. In between, the batch is **queued**: it takes RAM, but is in no process's memory.
+#
+# Each worker prepares `prefetch_factor` batches ahead. This script's steps are slower than its
+# workers, so all those batches wait. The next cell saves the script, and `lab.watch` runs and
+# measures it.
+
+# %%
+# %%writefile images.py
+import time
+
+import torch
+from torch.utils.data import DataLoader
+
+
+class Images:
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        return torch.rand(3, 224, 224)  # 0.57 MiB
+
+
+if __name__ == "__main__":
+    loader = DataLoader(
+        Images(), batch_size=64, num_workers=2, prefetch_factor=4, multiprocessing_context="fork"
+    )
+    for step, batch in enumerate(loader, start=1):
+        batch.sum()
+        time.sleep(0.4)  # In place of a training step.
+        if step == 10:
+            break
+
+# %%
+images = lab.watch("images.py", step="queued", shared_mib=400)
+ax = labkit.plot.job_memory(images)
+
+# %%
+lab.say(
+    f"2 workers × 4 batches wait, and the rank uses one more. At 37 MiB each, that is {9 * 37} MiB. "
+    f"labkit found {images.value('queued_mib'):,.0f} MiB of batches. The sum of PSS is "
+    f"{images.value('total_pss_mib'):,.0f} MiB, but at its peak the job took "
+    f"{images.value('peak_mib'):,.0f} MiB."
+)
+
+# %% [markdown]
+# **A job costs its PSS plus the batches that wait.** labkit calls the highest such sum `peak_mib`. That
+# is the figure to compare with a memory limit, such as a container's. A lower `prefetch_factor` shrinks it.
+
+# %% [markdown]
 # ## Explore
 #
 # Add workers under fork. Which bar grows? Then do the same under spawn.
@@ -273,6 +328,7 @@ lab.explorer(
 # ## Key points
 #
 # - Never add up RSS. Add up PSS for a job, and read USS for one more process.
+# - Queued batches are in nobody's PSS. Add `num_workers` × `prefetch_factor` batches for each rank.
 # - On Linux, `psutil.Process(pid).memory_full_info()` gives all three.
 # - A small job's memory is mostly torch and CUDA, not its model. Keep lazy loading on.
 # - To use less, keep one copy of the data (lesson 3). Fewer workers (lesson 7) save much under

@@ -115,6 +115,10 @@ lab.say(f"Status: {uneven.summary['status'].iloc[0]}. " + " ".join(uneven.findin
 
 # %% [markdown]
 # Inside `with model.join():`, a rank that has finished keeps answering the others' all-reduces.
+#
+# That ends the hang, but it has a catch. Some optimizers, such as Adam or SGD with momentum, remember
+# earlier steps. A rank that took fewer steps remembers something else, so the ranks' weights drift
+# apart in the next epoch. Our job uses plain SGD, which remembers nothing. Equal batch counts are safer.
 
 # %%
 joined = lab.run(experiment, samples=41, split="slice", join=True, step="joined")
@@ -244,7 +248,8 @@ lab.explorer(
 # - DDP averages gradients. It never splits data. Equal losses on all ranks are a warning.
 # - Use `DistributedSampler`, and call `set_epoch` before each epoch.
 # - Padding repeats samples, so validate without it.
-# - Every rank must take equally many steps, unless you use `join()`.
+# - Every rank must take equally many steps, unless you use `join()`. With Adam or momentum, `join()` lets
+#   the weights drift apart.
 # - A stream must split itself, by rank and by worker.
 #
 # ## When this does not hold

@@ -136,7 +136,7 @@ def monai():
 
     by_hand(ThreadDataLoader)
     with torch.no_grad():
-        list(ThreadDataLoader(ROWS, batch_size=16))
+        list(ThreadDataLoader(ROWS[:200], batch_size=16))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Sorts a run's events: which process is which, and what happened in each epoch."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import cached_property
@@ -126,7 +127,22 @@ class Trace:
     @cached_property
     def finished(self) -> bool:
         """Whether the job came to its own end, and ended well."""
-        return self.meta["status"] == "ok" and "stopped_s" not in self.meta
+        return self.meta["status"] == "ok" and "stopped_s" not in self.meta and not self.lost_rank
+
+    @cached_property
+    def lost_rank(self) -> str | None:
+        """How a rank died before any stop. An exit code can hide that, as after `| tee log`."""
+        meta, ranks = self.meta, {event.pid for event in self.all(events.Loader)}
+        stop = meta["began"] + meta.get("stopped_s", math.inf)
+        for error in self.all(events.Error):
+            if error.during == "uncaught" and error.pid in ranks and error.t < stop:
+                return error.text.strip().splitlines()[-1]
+        # Runs from before `records` was stored did not close their epochs as Python exited.
+        whole = "records" in meta and "incomplete" not in meta and not meta.get("log_full")
+        if whole and meta["status"] == "ok" and "stopped_s" not in meta:
+            last = {(e.pid, e.loader, e.epoch): e.ended for e in self.all(events.EpochState)}
+            return None if all(last.values()) else "it was gone in mid-epoch"
+        return None
 
     @cached_property
     def unfollowed(self) -> list[events.OwnIterator]:

@@ -30,7 +30,7 @@ def pair(*arguments):
 
 
 def overhead():
-    pairs = [pair("64000", "64", "0.005", "2") for _ in range(5)]
+    pairs = [pair("64000", "64", "0.005", "2") for _ in range(15)]
     lost = median(1 - watched["steps_per_s"] / alone["steps_per_s"] for alone, watched in pairs)
     row("Throughput lost at 5 ms steps", f"{lost:.1%}", "at most 2%", lost <= 0.02)
     for spot, name in enumerate(("rank", "worker")):

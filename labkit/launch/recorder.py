@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -19,12 +19,12 @@ from labkit.errors import warn
 from labkit.host import gpu, memory
 from labkit.host.tree import descendants, kind_of, pid_alive
 from labkit.launch.mailbox import Mailbox
-from labkit.probe import events
+from labkit.probe import events, progress
 from labkit.probe.log import FULL_BYTES
-from labkit.probe.progress import ROW
 from labkit.records import folders
 from labkit.records.run import Run, Sample, typed
 
+LAST_EVENTS = "events-end.jsonl"  # The recorder's own, which it need not read back.
 HOLDS_WITH_COMPONENTS = 20
 MOST_BYTES = 28 * host.MIB  # With the probe's 17 MiB, a run folder stays under 50 MB.
 
@@ -49,6 +49,7 @@ class Recorder:
         self._ranks: set[int] = set()
         self._next_sample = 0.0
         self._under_way = False
+        self._progress: dict[int, BinaryIO] = {}
         self._bytes = 0
 
     def step(self, root: psutil.Process) -> None:
@@ -62,6 +63,7 @@ class Recorder:
             self._serve_holds(root)
             if time.time() >= self._next_sample:
                 self._sample(root)
+                self._collect_progress([pid for pid in self._progress if not pid_alive(pid)])
 
     def last_look(self, root: psutil.Process) -> None:
         """Read the job in full before it is stopped."""
@@ -74,16 +76,8 @@ class Recorder:
         """Add how far each loader got, which a hung or killed rank could not report itself."""
         with self._carefully():
             self._read_events()
-            last = [
-                events.Progress(*counts).record(int(file.name.partition("-")[2]), t)
-                for file in self.scratch.glob("progress-*")
-                if len(table := file.read_bytes()) % ROW.size == 0
-                for *counts, t in ROW.iter_unpack(table)
-                if t
-            ]
-            self.run.events += last
-            for record in last:
-                folders.append(self.folder / "events-end.jsonl", record)
+        with self._carefully():
+            self._collect_progress(list(self._progress))
         self.run.meta["log_full"] = max(self._offsets.values(), default=0) > FULL_BYTES
         self.run.meta["records"] = len(self.run.events) + len(self.run.memory)
 
@@ -124,7 +118,8 @@ class Recorder:
         (self.folder / "run.json").stat()  # A script may empty the folder and leave it standing.
         for entry in os.scandir(self.folder):
             file, offset = entry.path, self._offsets.get(entry.path, 0)
-            if not entry.name.startswith("events") or os.stat(file).st_size == offset:
+            probes = entry.name.startswith("events") and entry.name != LAST_EVENTS
+            if not probes or os.stat(file).st_size == offset:
                 continue
             with open(file, "rb") as log:
                 log.seek(offset)
@@ -136,6 +131,23 @@ class Recorder:
                     self._note(json.loads(line))
                 except ValueError:  # A full disk cuts a line short.
                     self.stop(self._why_not_written())
+
+    def _open_progress(self, pid: int) -> None:
+        """While the process lives, since on Linux the file is its own memory."""
+        file = self.scratch / f"progress-{pid}"
+        with contextlib.suppress(OSError):
+            if pid not in self._progress and file.stat().st_size == progress.SIZE:
+                self._progress[pid] = file.open("rb", buffering=0)
+
+    def _collect_progress(self, pids: list[int]) -> None:
+        last = []
+        for pid in pids:
+            with self._progress.pop(pid) as file:
+                rows = progress.ROW.iter_unpack(file.read(progress.SIZE))
+            last += [events.Progress(*counts).record(pid, t) for *counts, t in rows if t]
+        self.run.events += last
+        for record in last:
+            folders.append(self.folder / LAST_EVENTS, record)
 
     def _serve_holds(self, root: psutil.Process) -> None:
         for key, arrived in list(self._holds.items()):
@@ -193,6 +205,8 @@ class Recorder:
             self._holds.setdefault((hold.loader, hold.epoch, hold.last), []).append(hold)
         elif kind is events.EpochState and record["batches"] > 1 and not self._under_way:
             self._under_way, self._next_sample = True, 0  # The queues have had time to fill.
+        elif kind is events.Loader:
+            self._open_progress(record["pid"])
         elif kind is events.WorkerStarted:
             self.workers.add(record["worker_pid"])
         elif kind is events.WorkerReady:

@@ -9,7 +9,7 @@ import os
 
 # torch imports these too, so they are not the probe's doing.
 _STANDARD = (
-    "array atexit base64 dataclasses glob hashlib json pickle signal struct threading traceback "
+    "array atexit base64 dataclasses glob hashlib json mmap pickle signal struct threading traceback "
     "typing weakref zlib"
 )
 _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add afterwards.

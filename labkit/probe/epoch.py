@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import cuda, events, own_job, progress
@@ -45,44 +45,59 @@ class Epoch:
         followed.epochs += 1
         self.workers: list[int] = []
         self.log = SampleLog(keep_ids=followed.long_epochs < EPOCHS_WITH_IDS and self.number < 100)
-        self.drawn: deque[tuple[Any, int]] = deque()  # Indices on their way, with their worker.
-        self.batches = self.samples = self.indexed = self.next_report = 0
+        self.indexed = not (self.about.stream or self.about.own_ids)
+        self.drawn: deque[Sequence[Any]] = deque()  # Batches of indices that are on their way.
+        self.unlogged: list[Sequence[Any]] = []
+        self.batches = self.samples = self.logged = self.turn = self.next_report = 0
         self.wait_s = self.held_s = 0.0
         self.last_worker = -1
         self.training = self.measured = self.ended = self.resumed = False
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.first_batch: float | None = None
         self.backward_before: int | None = None
-        progress.note(*self.key, 0, 0, 0, 0)  # Now, while there are descriptors to open it with.
+        self.row = (
+            progress.table(),
+            self.about.loader % progress.SLOTS * progress.ROW.size,
+            *self.key,
+        )
         self.began = self.asked = self.given = time.time()
 
     def index_drawn(self, index: Any) -> None:
-        """The sampler has handed out a batch of indices. Workers take these in turn."""
-        if self.about.stream or self.about.own_ids:
+        """The sampler has handed out a batch of indices."""
+        if not self.indexed:
             return
         if isinstance(index, (list, tuple)):
-            index = tuple(index)
+            self.drawn.append(index[:])  # A sampler may fill the same list again.
         else:
-            index = index.tolist() if getattr(index, "ndim", 0) == 1 else [index]
-        workers = self.about.num_workers
-        self.drawn.append((index, self.indexed % workers if workers else -1))
-        self.indexed += 1
+            self.drawn.append(index.tolist() if getattr(index, "ndim", 0) == 1 else [index])
 
     def batch_lost(self) -> None:
         """A batch was fetched that the script never gets."""
         if self.drawn:
             self.drawn.popleft()
+            self.unlogged.append(())
 
     def batch_given(self, batch: Any, now: float) -> None:
+        """This runs at every step of the script, so ids are only put aside, and logged in bulk."""
         self.batches += 1
-        self._count_samples(batch)
+        if self.drawn:
+            self.unlogged.append(index := self.drawn.popleft())
+            self.samples += len(index)
+            if self.samples > self.logged + 2000:
+                self._log()
+        elif self.about.own_ids:
+            self.log.add(own_job.sample_ids(batch), self.last_worker)
+            self.samples += len(own_job.sample_ids(batch))
+        elif self.about.stream:
+            self.samples += _rows(batch) or self.about.batch_size or 1
         self.given = now
         if self.first_batch is None:
             self.first_batch = now
         else:
             self.wait_s += now - self.asked
-        progress.note(*self.key, self.batches, self.samples, self.wait_s, now)
-        self.followed.long_epochs += self.batches == events.PEEK_BATCHES + 1
+        progress.ROW.pack_into(*self.row, self.batches, self.samples, self.wait_s, now)
+        if self.batches == events.PEEK_BATCHES + 1:
+            self.followed.long_epochs += 1
         if self.batches >= self.next_report:
             self.training = self.training or self._trains()
             early = self.followed.long_epochs <= (self.batches > events.PEEK_BATCHES)
@@ -133,18 +148,15 @@ class Epoch:
             self.held_s += held_s
             self.asked += held_s
 
-    def _count_samples(self, batch: Any) -> None:
-        if self.about.own_ids:
-            self.log.add(own_job.sample_ids(batch), self.last_worker)
-            self.samples += len(own_job.sample_ids(batch))
-        elif self.about.stream:
-            self.samples += _rows(batch) or self.about.batch_size or 1
-        elif self.drawn:
-            index, worker = self.drawn.popleft()
+    def _log(self) -> None:
+        """Workers take the batches in turn."""
+        batches, self.unlogged, workers = self.unlogged, [], self.about.num_workers
+        for index in batches:
             # A sampler of unknown length may never end. One dataset's worth of ids is enough.
-            if self.about.expected_batches or self.samples < (self.about.length or sys.maxsize):
-                self.log.add(index, worker)
-            self.samples += len(index)
+            if self.about.expected_batches or self.logged < (self.about.length or sys.maxsize):
+                self.log.add(index, self.turn % workers if workers else -1)
+            self.turn += 1
+            self.logged += len(index)
 
     def _trains(self) -> bool:
         """Gradients are on in any new thread, so there it takes a backward pass as well."""
@@ -161,6 +173,7 @@ class Epoch:
         return _backward_passes > self.backward_before
 
     def _report(self, now: float, *, complete: bool = False, ended: bool = False) -> None:
+        self._log()
         ids = self.log.packed()
         state = events.EpochState(
             *self.key,

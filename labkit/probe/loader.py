@@ -38,8 +38,9 @@ def install() -> None:
         "_reset": _begin,
         "_shutdown_workers": _shutdown,
         "_mark_worker_as_unavailable": _retire_worker,
-        "_process_data": _received,
     }
+    if not WATCHING:  # Only an experiment's batches say which samples they hold.
+        hooks["_process_data"] = _received
     for name in hooks:
         expect(MODULE, f"_MultiProcessingDataLoaderIter.{name}")
     wrap_in_family(MODULE, "_BaseDataLoaderIter", {"__init__": _begin, **hooks})

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import events, own_job, places, process, survey
+from . import events, own_job, places, process, progress, survey
 from .epoch import Followed
 from .hooks import expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
@@ -118,5 +118,6 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
     with guard:
         if not stream:
             survey.sampler(loader, about)
+    progress.table()  # The recorder opens it when it hears of the loader.
     emit(about)
     return about

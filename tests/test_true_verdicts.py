@@ -100,6 +100,54 @@ def test_a_crash_is_seen_behind_a_shell_that_exits_with_0(ran, death, words):
     assert "Fixed" not in repr(labkit.report(ran("faulty"), results))
 
 
+def test_a_second_run_that_could_not_show_the_fault_fixes_nothing(ran):
+    assert "(it takes two workers or two epochs)" in repr(
+        labkit.report(ran("faulty"), ran("healthy", 1))
+    )
+    one_rank = labkit.report(saved_file("same_samples"), ran("healthy", 1))
+    assert "Not checked this time (the second run had only one rank)" in repr(one_rank)
+
+
+def test_each_of_several_runs_gets_its_verdict(ran):
+    report = labkit.report(ran("faulty"), ran("crashes"), ran("healthy"))
+    for shown in (repr(report), report._repr_html_()):
+        assert all(
+            words in shown for words in ("repeated-randomness", "crashed", "no problem found")
+        )
+
+
+def test_an_extra_pass_on_one_rank_and_a_large_validation_set_mislead_nothing():
+    source = """\
+        import os, random, torch
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        class Noisy(list):
+            noise = random.Random(0)
+            def __getitem__(self, index):
+                return self.noise.random()
+
+        rank = int(os.fork() == 0)
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/s", rank=rank, world_size=2)
+        training = DataLoader(range(200), 10, sampler=DistributedSampler(range(200)))
+        validation = DataLoader(Noisy(range(900)), 90, num_workers=2, multiprocessing_context="fork")
+        weight = torch.ones(1, requires_grad=True)
+        rank or list(training)
+        for epoch in range(2):
+            training.sampler.set_epoch(epoch)
+            for batch in training:
+                (batch * weight).sum().backward()
+            for batch in validation:
+                with torch.no_grad():
+                    batch * weight
+        torch.distributed.barrier()
+        """
+    results = labkit.watch([sys.executable, write("job.py", source)])
+    assert set(results.findings["severity"]) == {"note"}
+    assert only(results)["num_workers"] == 0
+    assert "those of the loader at job.py:11." in repr(results)
+    assert "missing-samples" in results.unchecked()
+
+
 def test_an_error_in_a_worker_is_placed_at_the_workers_line(ran):
     assert ran("crashes").summary["error"][0].endswith("job.py:11")
 

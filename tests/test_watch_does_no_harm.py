@@ -250,3 +250,21 @@ def test_two_quick_interrupts_never_leave_the_previous_results():
         """
     )
     assert printed.split() == ["later"] * 4
+
+
+@full
+def test_torch_compile_does_not_trace_the_probe():
+    source = """
+        import threading, torch
+        model, loader = torch.nn.Linear(4, 1), torch.utils.data.DataLoader(torch.rand(40, 4))
+        reader = threading.Thread(target=list, args=[loader])
+        reader.start(), reader.join()
+        step = torch.compile(lambda batch: model(batch).sum().backward(), backend="eager")
+        for batch in loader:
+            step(batch)
+        print(dict(torch._dynamo.utils.counters["frames"]))
+        """
+    command = [sys.executable, write("job.py", source)]
+    plain, watched = call(command), call([*WATCH, "--", *command])
+    assert watched.stdout == plain.stdout != ""
+    assert watched.stderr.startswith(f"{plain.stderr}\nlabkit: ")

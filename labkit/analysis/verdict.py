@@ -20,7 +20,12 @@ class Judged(NamedTuple):
 @dataclass(frozen=True)
 class Change:
     kind: Literal["fixed", "note", "unknown", "new", "still"]
-    text: str
+    name: str
+    codes: set[str]
+
+    @property
+    def text(self) -> str:
+        return f"{self.name}: {', '.join(sorted(self.codes))}."
 
 
 def stopped_as_asked(evidence: Evidence) -> bool:
@@ -45,6 +50,8 @@ def ending(evidence: Evidence) -> str | None:
         return f"a rank crashed ({evidence.trace.lost_rank})"
     stopped = f"stopped after {meta.get('stopped_s', meta['wall_s']):,.0f} s"
     if quiet_s := _quiet_s(evidence):
+        if evidence.trace.epochs and all(one.complete for one in evidence.trace.epochs):
+            return f"{stopped}, {quiet_s:,.0f} s after its last epoch: it may have hung, or had other work"
         return (
             f"the run may have hung: no batch had come for {quiet_s:,.0f} s when it was {stopped}"
         )
@@ -90,21 +97,14 @@ def changes(before: Judged, after: Judged) -> list[Change]:
     unproven = {code: why for code in sorted(was - now) if (why := doubt or lacking.get(code))}
     gone = was - now - unproven.keys()
     lines = [
-        Change("fixed", _listed("Fixed", gone - noted)),
-        Change("note", _listed("Now only a note", gone & noted)),
-        *(
-            Change(
-                "unknown",
-                _listed(
-                    f"Not checked this time ({why})", {c for c in unproven if unproven[c] == why}
-                ),
-            )
-            for why in dict.fromkeys(unproven.values())
-        ),
-        Change("still", _listed("Still there", was & now)),
-        Change("new", _listed("New", now - was)),
+        Change("fixed", "Fixed", gone - noted),
+        Change("note", "Now only a note", gone & noted),
     ]
-    return [line for line in lines if line.text]
+    for why in dict.fromkeys(unproven.values()):
+        codes = {code for code in unproven if unproven[code] == why}
+        lines.append(Change("unknown", f"Not checked this time ({why})", codes))
+    lines += [Change("still", "Still there", was & now), Change("new", "New", now - was)]
+    return [line for line in lines if line.codes]
 
 
 def _doubt(before: Evidence, after: Evidence) -> str | None:
@@ -114,8 +114,6 @@ def _doubt(before: Evidence, after: Evidence) -> str | None:
             return "the second run did not finish"
         if len(after.loaders()) < len(before.loaders()):
             return "the second run was stopped before it had used every loader"
+    if (after.summary.settings["ranks"] or 1) == 1 < (before.summary.settings["ranks"] or 1):
+        return "the second run had only one rank"
     return _gap(after) or needs.all_reading(after)
-
-
-def _listed(name: str, codes: set[str]) -> str:
-    return f"{name}: {', '.join(sorted(codes))}." if codes else ""

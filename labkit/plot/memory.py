@@ -5,6 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from labkit.analysis.results import Results
+from labkit.analysis.tables.memory import peaks
 from labkit.errors import (
     InvalidValue,
 )
@@ -66,7 +67,9 @@ def job_memory(results: Results, ax: Axes | None = None) -> Axes:
         )
         present = parts[["host", "pid"]].drop_duplicates()
     sums = parts.groupby("kind")[["rss_mib", "pss_mib"]].sum()
-    peak, queued = (run.summary[name].max() for name in ("peak_mib", "queued_mib"))
+    judged = run.judged() if len(run) else None
+    found = peaks(judged.evidence.trace) if judged else []
+    peak, queued = sum(one.total for one in found), sum(one.unmapped for one in found)
     with_peak = not sums.empty and queued > 0.05 * peak
     names = ["Sum of RSS\n(what top suggests)", "Sum of PSS\n(what it costs)"]
     names = ["Sum of RSS", "Sum of PSS"] if with_peak else names
@@ -82,9 +85,11 @@ def job_memory(results: Results, ax: Axes | None = None) -> Axes:
         ax.bar_label(bars, [f"{total:,.0f} MiB" for total in below], fontsize=13, padding=3)
         if with_peak:
             name, rest = "At the peak\n(what it costs)", peak - queued
-            ax.bar(name, rest, 0.6, color="#CCCCCC", label="all else at the peak")
+            ax.bar(name, rest, 0.6, color="white", edgecolor="black", label="PSS at the peak")
             look: dict[str, Any] = {"color": "white", "edgecolor": "black", "hatch": "//"}
-            bars = ax.bar(name, queued, 0.6, bottom=rest, label="queued batches", **look)
+            bars = ax.bar(
+                name, queued, 0.6, bottom=rest, label="queued batches,\nin no process", **look
+            )
             ax.bar_label(bars, [f"{peak:,.0f} MiB"], fontsize=13, padding=3)
         ax.set_ylim(0, 1.12 * max(below.max(), peak if with_peak else 0))
         style.legend_beside(ax, reverse=True)

@@ -55,6 +55,7 @@ class Epoch:
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.first_batch: float | None = None
         self.backward_before: int | None = None
+        self.nodes_before = _graph_nodes()
         self.row = (
             progress.table(),
             self.about.loader % progress.SLOTS * progress.ROW.size,
@@ -172,6 +173,11 @@ class Epoch:
             self.backward_before = _backward_passes
         return _backward_passes > self.backward_before
 
+    def _built_graph(self) -> bool | None:
+        """A validation loop often turns gradients off only inside its step."""
+        before, now = self.nodes_before, _graph_nodes()
+        return None if before is None or now is None else now > before
+
     def _report(self, now: float, *, complete: bool = False, ended: bool = False) -> None:
         self._log()
         ids = self.log.packed()
@@ -188,8 +194,15 @@ class Epoch:
             order=self.log.order,
             stride=None if ids is None else self.log.stride,
             ids=ids,
+            built_graph=self._built_graph() if ended and self.batches > 1 else None,
         )
         emit(state, now)
+
+
+def _graph_nodes() -> int | None:
+    """How many nodes autograd has made in the main thread. No other thread can ask."""
+    count = getattr(sys.modules["torch"].autograd, "_get_sequence_nr", None)
+    return count() if count and threading.current_thread() is threading.main_thread() else None
 
 
 def _count_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

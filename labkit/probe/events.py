@@ -215,6 +215,7 @@ class EpochState(Progress, name="epoch"):
     order: int  # A checksum of the ids.
     stride: int | None = None
     ids: str | None = None
+    built_graph: bool | None = None  # For a backward pass. It is known once the epoch has ended.
 
 
 @dataclass

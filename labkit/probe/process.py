@@ -37,6 +37,7 @@ def install() -> None:
     wrap("multiprocessing.process", "BaseProcess._bootstrap", _bootstrap)
     after_call("torch.distributed.distributed_c10d", "_update_default_pg", _joined_group)
     after_call("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _wrapped_model)
+    after_import("torch._dynamo.trace_rules", _keep_the_compiler_out)
     wrap("torch.optim.optimizer", "Optimizer.__init__", _make_optimizer)
     after_call("torch.distributed.algorithms.join", "Join.__enter__", _entered_join)
 
@@ -54,6 +55,11 @@ def stage(name: str) -> None:
 def method_origin() -> str:
     """Why this process has the default start method that it has."""
     return _method_origin
+
+
+def _keep_the_compiler_out(rules: Any) -> None:
+    """torch.compile would trace the probe's wrappers, warn of them, and compile them again and again."""
+    rules.add(sys.modules[__name__.rpartition(".")[0]])
 
 
 def _born(forked: bool) -> None:

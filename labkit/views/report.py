@@ -54,7 +54,10 @@ class Report:
 
     def __repr__(self) -> str:
         if len(self.results) > 2:
-            return overview.as_text(self.results)
+            parts = [overview.as_text(self.results)]
+            for name, answer, found in self._each():
+                parts += [f"{name}: {answer}.", *map(_finding_text, found)] if answer else []
+            return "\n\n".join(parts)
         parts = [self._heading(), *self._errors()]
         figures = self._figures()
         parts.append(figures.to_string(header=len(self.results) > 1) if len(figures) else "")
@@ -93,18 +96,29 @@ class Report:
         pictures += (
             [plot.room] if "host" in varying or ("source" in varying and not watched) else []
         )
-        runs = [
-            (describe(run.summary.iloc[0], varying or ["run_id"]), run.rows(Finding))
+        return html.render("sweep", pictures=_encoded(pictures, self.results), runs=self._each())
+
+    def _each(self) -> list[tuple[str, str, list[Finding]]]:
+        """Each run's name, verdict and findings. An experiment with nothing to say has no verdict."""
+        varying = self.results.varying() or ["run_id"]
+        return [
+            (
+                describe(run.summary.iloc[0], varying),
+                _answer(run) if run.runs[0].watched or run.rows(Finding) else "",
+                run.rows(Finding),
+            )
             for run in self.results
         ]
-        return html.render("sweep", pictures=_encoded(pictures, self.results), runs=runs)
 
     def _heading(self) -> str:
-        row, judged = self.latest.summary.iloc[0], self.latest.judged()
-        answer = verdict.first_line(*judged) if judged else "nothing could be checked"
+        row = self.latest.summary.iloc[0]
         name = describe(row, ["command"]) or describe(row, ["label"]) or "Experiment"
         name += ", after the change" if len(self.results) == 2 else ""
-        return f"{name}: {answer}." + ("" if self._asked() else f" Status: {row['status']}.")
+        status = "The exit code was 0." if row["status"] == "ok" else f"Status: {row['status']}."
+        judged = self.latest.judged()
+        if not judged or judged.evidence.trace.finished:
+            status = f"Status: {row['status']}."
+        return f"{name}: {_answer(self.latest)}." + ("" if self._asked() else f" {status}")
 
     def _asked(self) -> bool:
         judged = self.latest.judged()
@@ -114,9 +128,17 @@ class Report:
         return [] if self._asked() else overview.errors(self.latest)
 
     def _remarks(self) -> list[str]:
-        """Which runs are compared, and the peak beside its limit."""
+        """Which runs and which loader the figures are of, and the peak beside its limit."""
         remarks = [self.choice] if self.choice else []
+        if len(commands := self.results.summary["command"].dropna().unique()) > 1:
+            remarks.append(f"The commands differ: the first run was {commands[0]}.")
         judged, limit = self.latest.judged(), self.latest.runs[0].meta.get("memory_limit")
+        if judged and len(loaders := judged.evidence.loaders()) > 1 and self.latest.runs[0].watched:
+            main = {epoch.loader for epoch in judged.evidence.trace.main_epochs}
+            places = [one.where for one, *_ in loaders if one.loader in main and one.where]
+            remarks += [
+                f"Times and workers are those of the loader at {place}." for place in places
+            ]
         if judged and limit and (found := peaks(judged.evidence.trace)):
             peak, whose = max(found)[0], "The fullest node's" if len(found) > 1 else "The"
             remarks.append(
@@ -141,6 +163,7 @@ class Report:
 
     def _coverage(self) -> list[str]:
         found = set(self.latest.findings["code"])
+        found.update(*(change.codes for change in self._changes() if change.kind == "unknown"))
         unchecked = self.latest.unchecked()
         reasons: defaultdict[str, list[str]] = defaultdict(list)
         for code, reason in unchecked.items():
@@ -160,6 +183,11 @@ class Report:
             return [f"{counted(len(clean), 'other check')} found nothing.", *lines]
         checked = [f"Checked, and not found: {', '.join(clean)}."] if clean else []
         return checked + lines + overview.gaps(self.latest)
+
+
+def _answer(run: Results) -> str:
+    judged = run.judged()
+    return verdict.first_line(*judged) if judged else "nothing could be checked"
 
 
 def _pictures(run: Results) -> list[Callable[..., Any]]:

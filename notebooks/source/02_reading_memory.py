@@ -234,7 +234,8 @@ lab.check("job-cost", job_cost)
 # %% [markdown]
 # ## Exercise 2: what would one more worker cost?
 #
-# Estimate it from the same table. The check then really adds workers, and measures.
+# Estimate it from the same table. The check uses a smaller job, whose workers are smaller than
+# those above. It then really adds workers, and measures.
 
 
 # %% tags=["exercise"]
@@ -262,9 +263,10 @@ lab.check("one-more-worker", one_more_worker)
 #
 # Our batches so far were tiny. A batch of images is not, and it can hide from all three measures.
 #
-# A worker puts each finished batch into **shared memory**: RAM that the system keeps like a file, so
-# that another process can map it. The worker then unmaps the batch. The rank maps it only when the
-# loop asks for it. In between, the batch is **queued**: it takes RAM, but is in no process's memory.
+# A worker puts each finished batch into **shared memory**: a file that lives only in RAM. A process
+# counts its pages only while it has that file mapped, as with a library. The worker lets go of the file
+# once the batch is ready. The rank maps it only when the loop asks for the batch. In between, the batch
+# is **queued**: it takes RAM, but is in no process's memory.
 #
 # Each worker prepares `prefetch_factor` batches ahead. This script's steps are slower than its
 # workers, so all those batches wait. The next cell saves the script, and `lab.watch` runs and
@@ -297,20 +299,22 @@ if __name__ == "__main__":
             break
 
 # %%
-images = lab.watch("images.py", step="queued", shared_mib=400)
+images = lab.watch("images.py", step="queued", shared_mib=400)  # Checks for room first.
 ax = labkit.plot.job_memory(images)
 
 # %%
 lab.say(
-    f"2 workers × 4 batches wait, and the rank uses one more. At 37 MiB each, that is {9 * 37} MiB. "
-    f"labkit found {images.value('queued_mib'):,.0f} MiB of batches. The sum of PSS is "
-    f"{images.value('total_pss_mib'):,.0f} MiB, but at its peak the job took "
-    f"{images.value('peak_mib'):,.0f} MiB."
+    "2 workers × 4 batches × 37 MiB makes about 296 MiB in the queues. The batch that the rank is "
+    f"using is in its PSS already. The sum of PSS is {images.value('total_pss_mib'):,.0f} MiB, and at "
+    f"its peak the job took {images.value('peak_mib') - images.value('total_pss_mib'):,.0f} MiB more."
 )
 
 # %% [markdown]
 # **A job costs its PSS plus the batches that wait.** labkit calls the highest such sum `peak_mib`. That
 # is the figure to compare with a memory limit, such as a container's. A lower `prefetch_factor` shrinks it.
+#
+# If the sum of RSS looks about right here, that is luck. It counts shared pages three times, and it
+# misses the queued batches too.
 
 # %% [markdown]
 # ## Explore
@@ -328,8 +332,8 @@ lab.explorer(
 # ## Key points
 #
 # - Never add up RSS. Add up PSS for a job, and read USS for one more process.
+# - On Linux, `psutil.Process(pid).memory_full_info()` gives RSS, PSS and USS.
 # - Queued batches are in nobody's PSS. Add `num_workers` × `prefetch_factor` batches for each rank.
-# - On Linux, `psutil.Process(pid).memory_full_info()` gives all three.
 # - A small job's memory is mostly torch and CUDA, not its model. Keep lazy loading on.
 # - To use less, keep one copy of the data (lesson 3). Fewer workers (lesson 7) save much under
 #   spawn, and little under fork.

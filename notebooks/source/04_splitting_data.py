@@ -117,8 +117,9 @@ lab.say(f"Status: {uneven.summary['status'].iloc[0]}. " + " ".join(uneven.findin
 # Inside `with model.join():`, a rank that has finished keeps answering the others' all-reduces.
 #
 # That ends the hang, but it has a catch. Some optimizers, such as Adam or SGD with momentum, remember
-# earlier steps. A rank that took fewer steps remembers something else, so the ranks' weights drift
-# apart in the next epoch. Our job uses plain SGD, which remembers nothing. Equal batch counts are safer.
+# earlier steps. A rank that took fewer steps remembers something else, and `join()` copies only the
+# weights to it. So from the next epoch on, the ranks' weights drift apart. Our job uses plain SGD, which
+# remembers nothing. It is safer to give every rank equally many batches, as `DistributedSampler` does.
 
 # %%
 joined = lab.run(experiment, samples=41, split="slice", join=True, step="joined")

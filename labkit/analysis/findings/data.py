@@ -50,7 +50,7 @@ def _whole(ranks: list[Epoch], loader: Loader) -> bool:
 @finding(
     "duplicate-samples",
     lesson=LESSON,
-    needs=[needs.every_rank, needs.all_reading],
+    needs=[needs.several_readers, needs.all_reading, needs.ranks_in_step],
     fix="Give the loader sampler=DistributedSampler(dataset). DDP does not split the data.",
 )
 def duplicate_samples(evidence: Evidence) -> Iterator[Found]:
@@ -80,7 +80,9 @@ def _in_indices(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
             read = _first_round(read, ranks, loader)
         readers = read.groupby("sample_id")["rank"].nunique()
         shared = int((readers > 1).sum())
-        if shared >= max(loader.world_size, len(readers) / 100):
+        # Different epochs of a correct split overlap too, but two ranks' never in more than a part.
+        least = 0.01 if evidence.in_step(loader) else 0.9
+        if shared >= max(loader.world_size, least * len(readers)):
             about = "About " if stride > 1 else ""
             fix = "Give every rank's DistributedSampler the same seed and epoch, and its own rank."
             yield Found(
@@ -136,7 +138,7 @@ def _in_streams(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
 @finding(
     "missing-samples",
     lesson=LESSON,
-    needs=[needs.all_of_several_ranks, needs.indices, needs.a_whole_epoch],
+    needs=[needs.all_of_several_ranks, needs.indices, needs.a_whole_epoch, needs.ranks_in_step],
     fix="Split once, and alike on every rank. A DistributedSampler already gives each "
     "rank its share, so remove any slice or wrapper that splits again.",
 )
@@ -146,6 +148,8 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
         if not loader.replicas or loader.chooses or loader.split_length != loader.length:
             continue  # Only a DistributedSampler over the whole dataset promises to cover it.
         if loader.world_size == 1 or loader.role != "rank" or loader.length is None:
+            continue
+        if not evidence.in_step(loader):
             continue
         subsets = [copy.subset_of for copy in copies if copy.subset_of]
         together = sum(copy.length or 0 for copy in copies)

@@ -55,3 +55,8 @@ class Evidence(Tables):
         ranks = len({epoch.rank for epoch in reading})
         by_epoch = grouped((epoch for epoch in reading if epoch.complete), lambda e: e.epoch)
         return sum(len({epoch.rank for epoch in same}) == ranks for same in by_epoch)
+
+    def in_step(self, loader: rows.Loader) -> bool:
+        """Whether its ranks took equally many passes. One's extra pass shifts its epochs' numbers."""
+        by_rank = grouped(self.of(loader, rows.Epoch), lambda epoch: (epoch.role, epoch.rank))
+        return len({len(epochs) for epochs in by_rank}) <= 1

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from labkit.analysis.findings.evidence import Evidence
-from labkit.analysis.tables.rows import Context, Epoch, Loader, Process
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.rows import Context, Epoch, Loader, Process, Reader
 from labkit.probe import events
 
 Need = Callable[[Evidence], str | None]
@@ -71,6 +71,25 @@ def every_rank(evidence: Evidence) -> str | None:
 def all_of_several_ranks(evidence: Evidence) -> str | None:
     alone = all(loader.world_size == 1 for loader in evidence.all(Loader))
     return "there is only one rank" if alone else every_rank(evidence)
+
+
+def ranks_in_step(evidence: Evidence) -> str | None:
+    found = all(evidence.in_step(loader) for loader, *_ in evidence.loaders())
+    return None if found else "the ranks did not read a loader equally often"
+
+
+def several_readers(evidence: Evidence) -> str | None:
+    """A sampler never gives one index to two workers, but each can replay a stream."""
+    loaders = evidence.all(Loader)
+    found = any(one.world_size > 1 or (one.stream and one.num_workers > 1) for one in loaders)
+    return every_rank(evidence) if found else "there is only one rank"
+
+
+def two_starts(evidence: Evidence) -> str | None:
+    """Two workers of a rank that each read something, or one worker in two epochs."""
+    read = (one for one in evidence.all(Reader) if one.role == "worker" and one.fingerprints)
+    found = any(len(same) > 1 for same in grouped(read, lambda one: (one.loader, one.rank)))
+    return None if found else "it takes two workers or two epochs"
 
 
 def indices(evidence: Evidence) -> str | None:

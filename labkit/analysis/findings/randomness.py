@@ -12,7 +12,7 @@ from labkit.analysis.tables.rows import Reader
 @finding(
     "repeated-randomness",
     lesson="04_splitting_data",
-    needs=[needs.workers],
+    needs=[needs.workers, needs.two_starts],
     fix="Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, which "
     "differs for each worker. If all ranks set the same seed, mix in the rank.",
 )
@@ -43,7 +43,7 @@ def repeated_randomness(evidence: Evidence) -> Iterator[Found]:
 @finding(
     "shared-file-offset",
     lesson="03_one_copy",
-    needs=[needs.workers],
+    needs=[needs.workers, needs.two_starts],
     fix="Open the file in each worker (in worker_init_fn), or read with os.pread.",
 )
 def shared_file_offset(evidence: Evidence) -> Iterator[Found]:

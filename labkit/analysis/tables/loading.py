@@ -97,7 +97,7 @@ def epochs(trace: Trace) -> Iterator[rows.Epoch]:
             weights=weights,
             complete=state.complete if state else None,
             ended=state.ended if state else None,
-            training=state.training if state else None,
+            training=trace.trains(epoch),
         )
 
 

@@ -1,6 +1,7 @@
 """The tables about host memory: per process, over time, by component and by stage."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from labkit.analysis.tables import gpu, rows
 from labkit.analysis.tables.trace import Trace
@@ -57,16 +58,21 @@ def processes(trace: Trace) -> Iterator[rows.Process]:
         yield row
 
 
-def peaks(trace: Trace) -> list[tuple[float, float]]:
-    """For each node, the most that the job took at one moment, and the batches queued then."""
-    found = [
-        max(
-            (sum(pss or 0 for _, pss, _, _ in s["processes"].values()) + s["unmapped"], s["queued"])
-            for s in samples
-        )
-        for samples in trace.samples_by_node.values()
-        if all("queued" in sample for sample in samples)
-    ]
+class Peak(NamedTuple):
+    total: float
+    queued: float
+    unmapped: float
+
+
+def peaks(trace: Trace) -> list[Peak]:
+    """For each node, the moment at which the job took most."""
+
+    def taken(sample: Sample) -> Peak:
+        pss = sum(pss or 0 for _, pss, _, _ in sample["processes"].values())
+        return Peak(pss + sample["unmapped"], sample["queued"], sample["unmapped"])
+
+    nodes = trace.samples_by_node.values()
+    found = [max(map(taken, own)) for own in nodes if all("queued" in sample for sample in own)]
     return found if len(found) == len(trace.run.machines) else []
 
 

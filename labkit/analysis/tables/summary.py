@@ -119,7 +119,8 @@ def _add_memory(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
     measures.total_rss_mib = sum(rss for rss, _, _, _ in figures) or None
     measures.total_pss_mib = sum(pss or 0 for _, pss, _, _ in figures) or None
     if peaks := memory.peaks(trace):
-        measures.peak_mib, measures.queued_mib = map(sum, zip(*peaks, strict=True))
+        measures.peak_mib = sum(peak.total for peak in peaks)
+        measures.queued_mib = sum(peak.queued for peak in peaks)
 
 
 def _add_speed(measures: rows.Measures, trace: Trace) -> None:
@@ -179,6 +180,6 @@ def _notes(row: rows.Summary, trace: Trace) -> Iterator[str]:
     if left := trace.meta.get("left_running"):
         yield f"Still running after the command had exited, and waited for: {', '.join(left)}."
     if trace.meta.get("killed") and (left or "stopped_s" in trace.meta):
-        yield "A process was killed at the end of its grace. Raise `grace` if it needs longer."
+        yield "A process was killed at the end of its grace. `--grace` (in Python, `grace=`) gives it longer."
     if trace.meta.get("log_full"):
         yield "The event log filled up, so only the run's earlier epochs were recorded."

@@ -174,6 +174,17 @@ class Trace:
             number_epochs(own, self.finished)
         return found
 
+    def trains(self, one: Pass) -> bool | None:
+        """Gradients were on, and were used if this process uses them at all."""
+        if one.state is None:
+            return None
+        unused = one.state.built_graph is False and one.pid in self._build_graphs
+        return one.state.training and not unused
+
+    @cached_property
+    def _build_graphs(self) -> set[int]:
+        return {state.pid for state in self.all(events.EpochState) if state.built_graph}
+
     def epoch_number(self, pid: int, loader: int, own: int) -> int | None:
         """From a process's own number for a pass to its epoch. None if it was only a look."""
         if (pid, loader, own) in self.passes:
@@ -202,13 +213,15 @@ class Trace:
 
     @cached_property
     def main_epochs(self) -> list[Pass]:
-        """An experiment's epochs, or those of the loader that a watched script read most from."""
+        """An experiment's epochs, or those of the loader that a watched script trained on most."""
         if not self.run.watched:
             return self.epochs
         read: Counter[int] = Counter()
         for epoch in self.epochs:
             read[epoch.loader] += epoch.progress.samples if epoch.progress else 0
-        main = max(read, key=read.__getitem__, default=None)
+        long = [epoch for epoch in self.epochs if epoch.batches > events.PEEK_BATCHES]
+        training = {epoch.loader for epoch in long if self.trains(epoch)}
+        main = max(read, key=lambda loader: (loader in training, read[loader]), default=None)
         return [epoch for epoch in self.epochs if epoch.loader == main]
 
     @cached_property

@@ -105,6 +105,7 @@ def test_after_a_fork_every_refused_call_is_traced_to_the_workers_line(simulated
     assert "context" not in " ".join(problems(results)["message"])
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not gpu.why_no_cuda(), reason="this machine has a GPU")
 def test_without_a_gpu_only_a_call_that_stops_the_worker_is_a_problem():
     failing = ("name", "stream", "pin", "empty-pinned", *(["cupy"] if HAS_CUPY else []))
@@ -115,6 +116,7 @@ def test_without_a_gpu_only_a_call_that_stops_the_worker_is_a_problem():
     assert list(in_worker(results)["severity"]) == ["problem"] * len(failing) + ["note"]
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not gpu.why_no_cuda(), reason="this machine has a GPU")
 def test_a_query_that_stops_a_spawned_worker_as_it_imports_is_a_problem():
     source = """\

@@ -30,7 +30,7 @@ def needs_two_devices(job):
     [
         ("warm", "spawn", "import", 6),
         ("warm", "fork", "import", 2),
-        ("warm", "spawn", None, 2),
+        pytest.param("warm", "spawn", None, 2, marks=full),
         pytest.param("spawn", None, "import", 6, marks=full),
         pytest.param("torchrun", "forkserver", "import", 6, marks=full),
     ],

@@ -23,19 +23,12 @@ from labkit.launch import warm
 
 LAUNCHERS, METHODS = ("warm", "python", "spawn", "torchrun"), ("fork", "spawn", "forkserver")
 FAULTS = ("interrupt", "kill kernel", "kill rank", "kill worker", "hang rank", "kill warm server")
-# Every fault, launcher, start method and moment, in few runs. --full has every combination.
+# A few faults at both moments. --full has every combination.
 USUAL = {
     ("interrupt", "warm", "spawn", "start-up"),
-    ("interrupt", "torchrun", "fork", "mid-epoch"),
     ("kill kernel", "warm", "forkserver", "mid-epoch"),
-    ("kill kernel", "spawn", "spawn", "start-up"),
     ("kill rank", "warm", "spawn", "mid-epoch"),
-    ("kill rank", "python", "forkserver", "start-up"),
-    ("kill worker", "warm", "spawn", "start-up"),
     ("kill worker", "warm", "fork", "start-up"),
-    ("kill worker", "warm", "forkserver", "mid-epoch"),
-    ("hang rank", "warm", "fork", "mid-epoch"),
-    ("kill warm server", "warm", "fork", "mid-epoch"),
 }
 MATRIX = [
     pytest.param(*case, marks=[] if case in USUAL else [full])
@@ -194,6 +187,7 @@ def test_a_killed_keeper_takes_its_job_along(small):
     )
 
 
+@full
 def test_an_idle_warm_server_ends_itself_and_comes_back():
     printed = python(
         """
@@ -237,8 +231,8 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_continues():
         assert Path(f"mes résultats/{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(200, marks=full)])
-def test_many_experiments_leak_nothing(small, count):
+@full
+def test_many_experiments_leak_nothing(small):
     from matplotlib import pyplot
 
     def experiment():
@@ -257,13 +251,14 @@ def test_many_experiments_leak_nothing(small, count):
 
     experiment()
     first = held()
-    for _ in range(count):
+    for _ in range(200):
         experiment()
     # The system may take a moment to retire the last run's threads and its keeper.
     wait_for(lambda: all(now <= then for now, then in zip(held(), first, strict=True)), 5)
     assert warm.start().poll() is None
 
 
+@full
 def test_results_taken_on_a_busy_machine_say_so(small):
     spin = [sys.executable, "-c", "while True: pass"]
     loads = [subprocess.Popen(spin) for _ in range(host.system.cores())]

@@ -24,7 +24,7 @@ from labkit.analysis.findings import CHECKS
 from labkit.course import LESSONS
 
 # Every case is judged on its saved run. These are also run live, and with --full all are.
-LIVE = ("same_samples", "growing_workers", "local_collate", "own_generator")
+LIVE = ("growing_workers", "local_collate")
 
 
 def sources(*names, live=()):

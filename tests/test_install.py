@@ -67,6 +67,7 @@ def build_editable(folder, *_, **__):
 """
 
 
+@full
 def test_start_recovers_from_a_killed_install_and_then_installs_no_more():
     """start.py itself, on a project that installs in a moment."""
     shutil.copy(ROOT / "start.py", ".")

@@ -87,6 +87,7 @@ def test_a_limit_that_is_too_low_is_named_before_the_run(set_up, options, messag
     ), done.stderr
 
 
+@full
 def test_a_disk_that_fills_during_a_run_is_named():
     os.mkdir("disk")
     own = dataset(init="os.system('cat /dev/zero > disk/filler'); time.sleep(20)")

@@ -86,6 +86,7 @@ def test_ranks_and_spawned_workers_hold_one_copy_of_a_shared_list(small, launche
     assert mapped["pss_mib"].sum() == pytest.approx(20_000 * 600 / 2**20, rel=0.15)
 
 
+@full
 def test_a_forecast_runs_only_small_pilots_and_says_what_it_extrapolates(small):
     pilots = []
 

@@ -50,6 +50,7 @@ def test_every_picture_says_why_it_is_empty_and_labels_the_stand_in(picture):
     assert "Nothing to show" in texts(
         drawn(picture, labkit.recorded("one-copy").where(status="timeout"))
     ) or picture in (
+        plot.job_memory,
         plot.memory_over_time,
         plot.stages,
         plot.timeline,

@@ -46,6 +46,7 @@ def test_each_launcher_trains_on_loopback_with_its_own_default_method(
     assert results.epochs["loss"].nunique() == ranks
 
 
+@full
 def test_a_worker_without_a_batch_is_measured_only_after_its_imports(small):
     results = labkit.run(small, ranks=1, num_workers=2, start_method="spawn", samples=5)
     workers = results.processes.query("role == 'worker'")
@@ -114,7 +115,7 @@ def test_the_warm_server_never_serves_a_stale_module(small):
         ("warm", "getitem"),
         ("warm", "init"),
         pytest.param("spawn", "init", marks=full),
-        ("torchrun", "init"),
+        pytest.param("torchrun", "init", marks=full),
     ],
 )
 def test_a_failure_gives_its_own_traceback(small, launcher, where):
@@ -127,6 +128,7 @@ def test_a_failure_gives_its_own_traceback(small, launcher, where):
     assert 'own.py", line' in results.summary["error"][0]
 
 
+@full
 def test_a_worker_that_dies_while_importing_does_not_hang_the_rank(small):
     own = dataset(
         init="self.big = bytes(2**20)", top="assert torch.distributed.is_initialized(), 'needs DDP'"
@@ -136,6 +138,7 @@ def test_a_worker_that_dies_while_importing_does_not_hang_the_rank(small):
     assert results.summary["status"][0] == "failed"
 
 
+@full
 @pytest.mark.parametrize("samples", [100, 1], ids=["with a batch", "without a batch"])
 def test_a_worker_that_dies_before_it_is_ready_is_not_waited_for(small, samples):
     second = "__import__('multiprocessing').current_process().name.endswith(':2') and os._exit(0)"

@@ -38,7 +38,8 @@ def test_the_peak_has_the_queued_batches_and_stands_beside_its_limit(capfd, monk
     assert "never read" not in legend(labkit.plot.samples, results)
 
 
-@pytest.mark.parametrize("strategy", ["file_descriptor", pytest.param("file_system", marks=full)])
+@full
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_a_dataset_in_shared_memory_is_counted_once_and_is_no_batch(strategy):
     source = """
         import sys, time, torch
@@ -126,6 +127,7 @@ def test_loaders_from_one_line_are_told_apart():
     assert results.findings.empty
 
 
+@full
 def test_a_finding_quotes_the_worst_loader_of_a_line_and_one_rank_may_look_first():
     source = """
         import os, torch

@@ -86,6 +86,7 @@ def test_a_second_run_that_did_not_get_through_fixes_nothing(ran, how, heading):
     assert (RED in ran(how)._repr_html_()) == (how == "crashes")
 
 
+@full
 @pytest.mark.parametrize(
     ("death", "words"), [("1 / 0", "ZeroDivisionError at job.py:3"), ("os.abort()", "mid-epoch")]
 )
@@ -259,6 +260,7 @@ def test_a_loader_that_cannot_be_followed_is_not_covered_by_another():
     assert "not found" not in repr(results)
 
 
+@full
 def test_running_out_of_descriptors_in_a_pickle_is_one_problem():
     source = """\
         import resource, torch

@@ -129,6 +129,7 @@ def test_a_fault_in_the_probe_never_breaks_the_script():
     assert Path("mine").read_text() == ""
 
 
+@pytest.mark.full
 def test_the_probe_does_not_bring_garbage_collections_forward():
     source = (
         "import gc, torch; print(sum(s['collections'] for s in gc.get_stats()), gc.get_threshold())"
@@ -140,6 +141,7 @@ def test_the_probe_does_not_bring_garbage_collections_forward():
     assert watched[1] == plain[1]
 
 
+@pytest.mark.full
 def test_the_event_log_stops_growing():
     script = write(
         "script.py",

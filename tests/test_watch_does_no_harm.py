@@ -37,8 +37,8 @@ TRAINS = """
     ("mishap", "options", "reason"),
     [
         ("cat /dev/zero > disk/filler", ["--out", "disk/runs"], "the run's folder is full"),
-        ("rm -r disk/runs", ["--out", "disk/runs"], "the run's folder was removed"),
-        ("cat /dev/zero > tmp/filler", [], "folder in TMPDIR is full"),
+        pytest.param("rm -r disk/runs", ["--out", "disk/runs"], "folder was removed", marks=full),
+        pytest.param("cat /dev/zero > tmp/filler", [], "folder in TMPDIR is full", marks=full),
         ("rm -r tmp/labkit-*", [], "folder in TMPDIR was removed"),
         pytest.param("rm -r tmp/labkit-*", ["--out", "disk/runs"], "was removed", marks=full),
         pytest.param("rm disk/runs/*/*", ["--out", "disk/runs"], "was removed", marks=full),
@@ -224,14 +224,16 @@ def test_a_second_sweep_leaves_a_live_run_alone(small):
     assert list(labkit.load("runs").summary["status"]) == ["ok", "ok"]
 
 
+@full
 def test_two_quick_interrupts_never_leave_the_previous_results():
     printed = python(
         """
         import os, signal, threading, time, labkit
-        small = labkit.Experiment(launcher="warm", ranks=1, num_workers=0, samples=100)
+        small = labkit.Experiment(launcher="warm", ranks=1, num_workers=0, samples=100, label="earlier")
 
         def twice(gap):
-            time.sleep(0.3)
+            while not any(r.memory and r.meta["settings"]["epochs"] > 1 for r in labkit.last_results().runs):
+                time.sleep(0.01)
             for _ in "ab":
                 os.kill(os.getpid(), signal.SIGINT)
                 time.sleep(gap)

@@ -159,6 +159,7 @@ def test_the_event_log_stops_growing():
     results = labkit.watch([sys.executable, script], out="run")
     assert next(Path("run").glob("*/events.jsonl")).stat().st_size < FULL_BYTES + 200_000
     assert "log filled up" in only(results)["notes"]
+    assert "no problem found" not in repr(results)
 
 
 @pytest.mark.quick

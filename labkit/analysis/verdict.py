@@ -81,6 +81,8 @@ def first_line(evidence: Evidence, found: list[Finding]) -> str:
         answer = f"no verdict ({gap})"
     elif end and (not stopped_as_asked(evidence) or _quiet_s(evidence)):
         answer = "no check names the cause"
+    elif evidence.trace.meta.get("log_full"):
+        answer = "nothing wrong in the part that was recorded"
     else:
         answer = "nothing wrong in the part that ran" if end else "no problem found"
     return f"{end}; {answer}" if end else answer

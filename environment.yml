@@ -17,6 +17,9 @@ dependencies:
   - rich>=13
   - jinja2>=3.1
   - msgspec>=0.19
+  - cloudpickle>=3.0
+  - pillow>=10
+  - platformdirs>=4
   - jupyterlab>=4
   - ipywidgets>=8
   - ipykernel>=7.4

@@ -12,7 +12,17 @@ __version__ = "0.1.0"
 __path__.append(os.path.join(__path__[0], "_old"))  # Import paths of earlier releases.
 __all__ = [
     *("Experiment", "Results", "SharedList", "plot"),
-    *("run", "sweep", "run_together", "last_results", "watch", "forecast", "load", "report"),
+    *(
+        "run",
+        "sweep",
+        "run_together",
+        "last_results",
+        "watch",
+        "tune",
+        "forecast",
+        "load",
+        "report",
+    ),
     *("explorer", "doctor", "lesson", "recorded"),
     *("LabkitError", "RunWarning", "SharedListError", "Unavailable"),
 ]
@@ -26,6 +36,7 @@ _HOMES = {
     "run_together": "api.run",
     "last_results": "api.steps",
     "watch": "api.watch",
+    "tune": "api.tune",
     "forecast": "api.forecast",
     "load": "analysis.results",
     "report": "api.report",
@@ -50,6 +61,7 @@ if TYPE_CHECKING:
     from labkit.api.run import run_together as run_together
     from labkit.api.steps import last_results as last_results
     from labkit.api.sweep import sweep as sweep
+    from labkit.api.tune import tune as tune
     from labkit.api.watch import watch as watch
     from labkit.course.lessons import lesson as lesson
     from labkit.course.recordings import recorded as recorded

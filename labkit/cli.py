@@ -1,11 +1,12 @@
 """The `labkit` command."""
 
+import contextlib
 import inspect
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,6 +128,59 @@ def watch(
 
     The exit code is the script's, or 124 if --seconds stopped it.
     """
+    with _passing_signals() as control:
+        try:
+            results = labkit.watch(command, out=out, seconds=seconds, grace=grace, control=control)
+            warn(str(results), lead="\n")
+        except Exception:  # The script's exit code still counts.
+            if not control.runs or control.runs[0].meta["status"] == "running":
+                raise
+            warn(f"The report failed.\n{traceback.format_exc()}")
+    meta = control.runs[0].meta
+    code = 124 if meta["status"] == "timeout" else meta["exit_code"]
+    if code is not None and code < 0:
+        host.system.end_by_signal(-code)
+    raise typer.Exit(1 if code is None else code)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def tune(
+    command: Annotated[list[str], typer.Argument(help="Your command, after --.")],
+    memory_mib: Annotated[
+        float | None, typer.Option(help="The most that the job may take. By default, what is free.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="Give the best so far after this long.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keep the answer, table and picture here.")
+    ] = None,
+    loader_at: Annotated[
+        str | None,
+        typer.Option(metavar="FILE:LINE", help="Which loader, if not the one that trains."),
+    ] = None,
+    grace: Annotated[float, typer.Option(help="Seconds from SIGTERM to SIGKILL.")] = 30,
+) -> None:
+    """Find the best DataLoader settings for your own script, unchanged.
+
+    The script runs for real, and writes what it usually writes. Ctrl-C gives the best so far.
+    """
+    with _passing_signals() as control:
+        tuning = labkit.tune(
+            command,
+            memory_mib=memory_mib,
+            seconds=seconds,
+            out=out,
+            loader_at=loader_at,
+            grace=grace,
+            control=control,
+        )
+        print(f"\n{tuning}")
+
+
+@contextlib.contextmanager
+def _passing_signals() -> Iterator[Any]:
+    """A `Control` that hands this process's signals on to the script."""
     from labkit.launch.supervise import Control
 
     control = Control()
@@ -135,21 +189,10 @@ def watch(
         for number in passed_signals()
     }
     try:
-        results = labkit.watch(command, out=out, seconds=seconds, grace=grace, control=control)
-        warn(str(results), lead="\n")
-    except Exception:
-        if not control.runs or control.runs[0].meta["status"] == "running":
-            raise
-        warn(
-            f"The report failed.\n{traceback.format_exc()}"
-        )  # The script's exit code still counts.
-    for number, handler in earlier.items():
-        signal.signal(number, handler)
-    meta = control.runs[0].meta
-    code = 124 if meta["status"] == "timeout" else meta["exit_code"]
-    if code is not None and code < 0:
-        host.system.end_by_signal(-code)
-    raise typer.Exit(1 if code is None else code)
+        yield control
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 @app.command()

@@ -14,7 +14,8 @@ from typing import Any, Literal, Self
 from labkit.errors import InvalidType, InvalidValue
 from labkit.text import nearest
 
-DATASETS = ("arrays", "dicts", "strings", "flat", "tensor", "shared", "stream")
+DATASETS = ("arrays", "dicts", "strings", "flat", "tensor", "shared", "stream", "photos")
+PACKED = ".loader"  # The end of the `dataset` setting that stands for a DataLoader of your own.
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -95,6 +96,13 @@ class Experiment:
     )
     timeout_s: float = _setting(600.0, "Seconds after which the run is stopped.")
     label: str = _setting("", "Your own name for the run, shown in tables and plots.")
+    step_s: float = _setting(
+        0.0, "Above 0, each step sleeps this long, as if a GPU did the model's work.", least=0
+    )
+    latency_s: float = _setting(0.0, "The wait for storage, for each of the photos.", least=0)
+    read_s: float = _setting(
+        0.0, "Above 0, an epoch is left this long after its first batch.", least=0
+    )
 
     def __new__(cls, **settings: Any) -> Self:
         for name in settings:
@@ -120,6 +128,14 @@ class Experiment:
                 'apply. Leave split out, or use feed="loader".'
             )
 
+        if self.dataset == "photos" and (
+            self.augment or self.cuda_trigger or self.feed != "loader"
+        ):
+            raise InvalidValue(
+                'augment, cuda_trigger and feed work on sentences, not on dataset="photos". Leave '
+                "them out, or use another dataset."
+            )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(completed(state))
 
@@ -127,6 +143,10 @@ class Experiment:
     def world_size(self) -> int:
         """The number of ranks that really start."""
         return 1 if self.launcher == "python" else self.ranks
+
+    @property
+    def has_own_loader(self) -> bool:
+        return self.dataset.endswith(PACKED)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
@@ -164,11 +184,12 @@ def parse(name: str, value: Any) -> Any:
             raise InvalidValue(f"{name}={value!r} is not valid. Use True or False.")
         return _TRUTH[word]
     number = _number(value)
-    if setting.type is float:
-        if not number > 0:
-            raise InvalidValue(f"{name}={value!r} is not valid. Use a number above 0.")
-        return number
     least = setting.metadata["least"]
+    if setting.type is float:
+        if not (number > 0 or number == least == 0):
+            bound = "above" if least else "from"
+            raise InvalidValue(f"{name}={value!r} is not valid. Use a number {bound} 0.")
+        return number
     if not (number >= least and number.is_integer()):
         hint = " To try several, use labkit.sweep." if isinstance(value, list | range) else ""
         raise InvalidValue(f"{name}={value!r} is not valid. Use a whole number from {least}.{hint}")
@@ -202,6 +223,8 @@ def _number(value: Any) -> float:
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     text = str(value).strip()
     if name == "dataset" and ".py:" in text and text.rpartition(":")[2].isidentifier():
+        return text
+    if name == "dataset" and text.endswith(PACKED):
         return text
     word = text.lower().replace("-", "").replace("_", "")
     for choice in choices:

@@ -14,6 +14,10 @@ def number(value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or value.is_integer() else f"{value:.3g}"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{float(f'{seconds * 1000:.2g}'):g} ms"
+
+
 def describe(row: Any, settings: Iterable[str]) -> str:
     """A run's name, from the settings that set it apart."""
     bare = ("label", "source", "host", "machine", "status", "command")

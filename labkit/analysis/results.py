@@ -87,6 +87,8 @@ class Results:
     components = _Table("components", "What holds each process's memory.")
     stages = _Table("stages", "What each stage of a process's life added to its RSS.")
     gpus = _Table("gpus", "One row per process and GPU on which it has a context.")
+    lines = _Table("lines", "The lines that reading batches spends its time in.")
+    spans = _Table("spans", "The first batches of an epoch: each wait, and each reading.")
     findings = _Table("findings", "One row per finding.")
 
     def __init__(self, runs: Iterable[Run | _Entry] = ()) -> None:

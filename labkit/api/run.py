@@ -6,7 +6,7 @@ from typing import Any
 
 from labkit.analysis import folder_summary
 from labkit.analysis.results import Results
-from labkit.api.steps import conclude, execute, given
+from labkit.api.steps import Subject, changed, conclude, execute, given, subject
 from labkit.errors import InvalidValue
 from labkit.experiment import Experiment
 from labkit.host.files import StrPath
@@ -16,15 +16,15 @@ from labkit.records import folders
 from labkit.records.run import Run
 
 
-def run(
-    experiment: Experiment | None = None, *, out: StrPath | None = None, **changes: Any
-) -> Results:
-    """Run one experiment. Keywords change its settings. `out` is a folder to add the run to.
+def run(experiment: Subject = None, *, out: StrPath | None = None, **changes: Any) -> Results:
+    """Run one experiment, or your own DataLoader. Keywords change its settings.
 
-    A run that fails comes back too, with its `status` and `error`.
+    `out` is a folder to add the run to. A run that fails comes back too, with its `status`
+    and `error`.
     """
-    steps = [(given(experiment).replace(**changes), 0)]
-    return conclude(lambda control: execute(steps, out, control))
+    with subject(experiment) as start:
+        steps = [(changed(start, changes), 0)]
+        return conclude(lambda control: execute(steps, out, control))
 
 
 def run_together(experiments: Iterable[Experiment], *, out: StrPath | None = None) -> Results:

@@ -1,12 +1,14 @@
 """What `run`, `sweep` and the explorer share: planning steps, taking them, and concluding."""
 
+import contextlib
 import itertools
 import json
 import shutil
+import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from labkit.analysis import folder_summary
 from labkit.analysis.results import Results
@@ -23,9 +25,14 @@ from labkit.host.files import StrPath
 from labkit.host.machine import Machine
 from labkit.launch import command, limits
 from labkit.launch.supervise import Control, supervise
+from labkit.probe.walk import is_a
 from labkit.records import folders
 from labkit.records.run import Meta, Purpose, Run
 
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+Subject: TypeAlias = "Experiment | DataLoader[Any] | None"
 Plan = list[tuple[Experiment, int]]  # Each experiment with the number of its repeat.
 _last: list[Run] = []
 
@@ -41,10 +48,29 @@ def remember(control: Control) -> None:
     _last = control.runs
 
 
-def given(experiment: Experiment | None) -> Experiment:
+def given(experiment: object, other: str = "") -> Experiment:
     if experiment is not None and not isinstance(experiment, Experiment):
-        raise InvalidType(f"Expected a labkit.Experiment(...), not {experiment!r}.")
+        raise InvalidType(f"Expected a labkit.Experiment(...){other}, not {experiment!r:.200}.")
     return experiment or Experiment()
+
+
+@contextlib.contextmanager
+def subject(what: Subject, step: Callable[[Any], Any] | None = None) -> Iterator[Experiment]:
+    """An experiment as it is, or the one that reads a DataLoader for as long as this is open."""
+    if not is_a(what, "torch.utils.data", "DataLoader"):
+        yield given(what, " or a torch DataLoader")
+        return
+    from labkit.launch import packing  # It imports torch, which the caller has by now.
+
+    with tempfile.TemporaryDirectory(prefix="labkit-") as folder:
+        yield packing.pack(what, Path(folder), step)
+
+
+def changed(experiment: Experiment, changes: dict[str, Any]) -> Experiment:
+    """Your own loader runs in a plain process, until it is given several ranks."""
+    if experiment.has_own_loader and experiment.launcher == "python" and "ranks" in changes:
+        changes = {"launcher": "spawn", **changes}
+    return experiment.replace(**changes)
 
 
 def plan(experiment: Experiment, repeats: int, values: dict[str, Any]) -> Plan:
@@ -60,7 +86,7 @@ def plan(experiment: Experiment, repeats: int, values: dict[str, Any]) -> Plan:
         size *= len(choices)
     limits.check_count("sweep_runs", size)
     grid = [
-        experiment.replace(**dict(zip(axes, combination, strict=True)))
+        changed(experiment, dict(zip(axes, combination, strict=True)))
         for combination in itertools.product(*axes.values())
     ]
     return [(one, repeat) for repeat in range(repeats) for one in grid]

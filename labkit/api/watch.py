@@ -37,25 +37,7 @@ def watch(
     is interrupted still comes back with its findings. Text is split into words as a shell would,
     but no shell runs it.
     """
-    argv = _resolve(_split(command) if isinstance(command, str) else list(map(str, command)))
-    if seconds is not None and not seconds > 0:
-        raise InvalidValue(f"seconds={seconds!r} is not valid. Use a number above 0.")
-    if not 0 <= grace < math.inf:
-        raise InvalidValue(f"grace={grace!r} is not valid. Use a number of seconds from 0.")
-    # Other arguments may be tokens or the names of private data, so they are not stored.
-    scripts = [
-        Path(word).name
-        for before, word in zip(argv, argv[1:], strict=False)
-        if (word.endswith((".py", ".sh")) and os.path.isfile(word)) or before == "-m"
-    ]
-    job = Job(
-        prepare=lambda _: (argv, {}),
-        purpose=Purpose(
-            mode="watch", settings={}, command=" ".join([Path(argv[0]).name, *scripts])
-        ),
-        timeout_s=seconds,
-        grace_s=grace,
-    )
+    job = job_for(command, seconds, grace)
     folder = folders.claim(out) if out is not None else None
     sys.stdout.flush()
     control = control or Control()
@@ -70,6 +52,28 @@ def watch(
         remember(control)
         raise
     return Results([run])
+
+
+def job_for(command: Sequence[StrPath] | str, seconds: float | None, grace: float) -> Job:
+    argv = _resolve(_split(command) if isinstance(command, str) else list(map(str, command)))
+    if seconds is not None and not seconds > 0:
+        raise InvalidValue(f"seconds={seconds!r} is not valid. Use a number above 0.")
+    if not 0 <= grace < math.inf:
+        raise InvalidValue(f"grace={grace!r} is not valid. Use a number of seconds from 0.")
+    # Other arguments may be tokens or the names of private data, so they are not stored.
+    scripts = [
+        Path(word).name
+        for before, word in zip(argv, argv[1:], strict=False)
+        if (word.endswith((".py", ".sh")) and os.path.isfile(word)) or before == "-m"
+    ]
+    return Job(
+        prepare=lambda _: (argv, {}),
+        purpose=Purpose(
+            mode="watch", settings={}, command=" ".join([Path(argv[0]).name, *scripts])
+        ),
+        timeout_s=seconds,
+        grace_s=grace,
+    )
 
 
 def _split(command: str) -> list[str]:

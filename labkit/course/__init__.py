@@ -14,6 +14,7 @@ LESSONS = {
     "producer-and-throughput": "06_producer_and_throughput",
     "sharing-a-machine": "07_sharing_a_machine",
     "your-own-script": "08_your_own_script",
+    "how-many-workers": "09_how_many_workers",
 }
 
 

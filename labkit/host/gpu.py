@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import pynvml
 
@@ -32,6 +32,8 @@ class Device(TypedDict):
     """MiB by pid."""
     reason: str | None
     """Why its processes could not be listed."""
+    busy_percent: NotRequired[int | None]
+    """How much of the last moment a kernel was running."""
 
 
 class Reading(TypedDict):
@@ -103,6 +105,7 @@ def _mig_parts(handle: Any) -> list[Any]:
 
 def _device(index: int, handle: Any, whole: Any) -> Device:
     memory = _try(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _try(pynvml.nvmlDeviceGetUtilizationRates, handle)
     reason = None
     try:
         listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
@@ -119,4 +122,5 @@ def _device(index: int, handle: Any, whole: Any) -> Device:
             str(p.pid): p.usedGpuMemory / host.MIB if p.usedGpuMemory else None for p in listed
         },
         "reason": reason,
+        "busy_percent": rates.gpu if rates else None,
     }

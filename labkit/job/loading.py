@@ -1,6 +1,7 @@
 """Builds a rank's DataLoader: its share of the data, its batch sampler and its collate object."""
 
 import gc
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,11 +82,19 @@ class StartWorker:
             gpu.move(torch.zeros(1), self.device)  # cuda_trigger="worker_init"
 
 
+def _dataset(e: Experiment, rank: int, ranks: int) -> Any:
+    if e.dataset == "photos":
+        from labkit.job import photos  # Pillow would add to every other dataset's workers.
+
+        return photos.Photos(e.samples, e.latency_s)
+    return datasets.build(e.dataset, e.samples, rank, ranks, split=e.split != "none")
+
+
 def share_of(e: Experiment, rank: int, ranks: int) -> Any:
     """The dataset as this rank holds it."""
     dataset: Any = None
     if e.split != "scatter" or rank == 0:
-        dataset = datasets.build(e.dataset, e.samples, rank, ranks, split=e.split != "none")
+        dataset = _dataset(e, rank, ranks)
         if isinstance(dataset, data.IterableDataset):
             if e.split == "scatter" or e.augment == "precomputed" or e.feed == "producer":
                 raise ValueError(
@@ -150,10 +159,11 @@ def make_loader(e: Experiment, rank: int, ranks: int, deals_to: int = 1) -> data
         }
     if e.garbage == "freeze":
         gc.freeze()
+    if e.dataset != "photos":
+        options["collate_fn"] = collate_class(e, not stream or e.dataset == "stream")
     return data.DataLoader(
         dataset,
         num_workers=e.num_workers,
-        collate_fn=collate_class(e, lists_sample_ids=not stream or e.dataset == "stream"),
         pin_memory=e.pin_memory and gpu.KIND == "cuda",
         **options,
     )
@@ -162,3 +172,15 @@ def make_loader(e: Experiment, rank: int, ranks: int, deals_to: int = 1) -> data
 def start_epoch(e: Experiment, loader: data.DataLoader, epoch: int) -> None:
     if e.set_epoch and isinstance(loader.batch_sampler, Batches):
         loader.batch_sampler.set_epoch(epoch)
+    elif e.set_epoch and isinstance(loader.sampler, data.DistributedSampler):
+        loader.sampler.set_epoch(epoch)
+
+
+def for_a_while(loader: data.DataLoader, seconds: float) -> Iterator[Any]:
+    """An epoch's batches, until `seconds` after the first. 0 is no limit."""
+    first = None
+    for batch in loader:
+        first = first or time.time()
+        yield batch
+        if seconds and time.time() > first + seconds:
+            return

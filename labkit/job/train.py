@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 import warnings
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from labkit.experiment import Experiment
-from labkit.job import datasets, gpu, loading, producer
+from labkit.job import datasets, gpu, loading, packed, producer
 
 INPUTS = 16
 
@@ -33,16 +34,40 @@ def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
         dist.init_process_group(
             backend, store=dist.FileStore(store, e.ranks), rank=rank, world_size=e.ranks
         )
-
     torch.manual_seed(0)
-    width = e.model_width
-    model: Any = nn.Sequential(
-        nn.Linear(INPUTS, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
-    )
+    if e.has_own_loader or e.step_s:
+        without_a_model(rank, e, queues)
+    else:
+        with_a_model(rank, e, queues)
+    if distributed:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def without_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
+    """A step is the learner's function, or a sleep that leaves the cores free as a GPU does."""
+    loader, step = packed.load(e, rank) if e.has_own_loader else (loader_of(rank, e, queues), None)
+    for epoch in range(e.epochs):
+        loading.start_epoch(e, loader, epoch)
+        if dist.is_initialized():
+            dist.barrier()
+        for batch in loading.for_a_while(loader, e.read_s):
+            if step:
+                step(batch)
+            if e.step_s:
+                time.sleep(e.step_s)
+
+
+def loader_of(rank: int, e: Experiment, queues: list[Any]) -> Any:
+    return producer.read(queues[rank]) if queues else loading.make_loader(e, rank, e.world_size)
+
+
+def with_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
+    distributed, model = dist.is_initialized(), model_of(e)
     model = model.cuda() if gpu.KIND == "cuda" else model
     model = DistributedDataParallel(model) if distributed else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = producer.read(queues[rank]) if queues else loading.make_loader(e, rank, e.world_size)
+    loader = loader_of(rank, e, queues)
     may_be_uneven = not queues and (e.split in ("slice", "scatter") or loader.batch_size)
 
     for epoch in range(e.epochs):
@@ -50,24 +75,36 @@ def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
         if distributed:
             dist.barrier()
         losses = []
-        joins = distributed and e.join and may_be_uneven
+        joins = distributed and ((e.join and may_be_uneven) or e.read_s)
         with model.join() if joins else contextlib.nullcontext():
-            for batch in loader:
+            for batch in loading.for_a_while(loader, e.read_s):
                 optimizer.zero_grad()
-                loss = loss_of(model, gpu.values(gpu.move(batch["tokens"])), e)
+                loss = loss_of(model, batch, e)
                 loss.backward()  # DDP averages the gradients over the ranks here.
                 optimizer.step()
                 losses.append(loss.item())
         mean = sum(losses) / len(losses) if losses else float("nan")
         weights = sum(parameter.sum().item() for parameter in model.parameters())
         os.write(1, f"rank {rank} epoch {epoch} loss {mean:.6f} weights {weights:.6f}\n".encode())
-    if distributed:
-        dist.barrier()
-        dist.destroy_process_group()
 
 
-def loss_of(model: nn.Module, tokens: torch.Tensor, e: Experiment) -> torch.Tensor:
-    """The task is to predict the largest of a sentence's first tokens."""
+def model_of(e: Experiment) -> Any:
+    width = e.model_width
+    if e.dataset == "photos":
+        from labkit.job import photos
+
+        return photos.model(width)
+    return nn.Sequential(
+        nn.Linear(INPUTS, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
+    )
+
+
+def loss_of(model: nn.Module, batch: Any, e: Experiment) -> torch.Tensor:
+    """The task is to name a photo's tint, or to predict the largest of a sentence's first tokens."""
+    if e.dataset == "photos":
+        images, classes = (gpu.values(gpu.move(part)) for part in batch)
+        return nn.functional.cross_entropy(model(images), classes)
+    tokens = gpu.values(gpu.move(batch["tokens"]))
     if e.augment == "device":
         tokens = loading.augment(tokens.int())
     inputs = nn.functional.pad(tokens, (0, INPUTS - tokens.shape[1])) / datasets.VOCABULARY

@@ -25,6 +25,11 @@ def job_for(experiment: Experiment) -> Job:
     if file := limits.dataset_file(experiment):
         purpose["dataset_digest"] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
         settings["dataset"] = f"{file}:{experiment.dataset.rpartition(':')[2]}"
+    if experiment.has_own_loader:
+        with Path(experiment.dataset, "loader").open("rb") as packed:
+            purpose["dataset_digest"] = hashlib.file_digest(packed, "sha256").hexdigest()[:16]
+        purpose["settings"]["dataset"] = Path(experiment.dataset).name
+        purpose["notes"] = limits.about_packed(experiment)["notes"]
 
     def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
         variables = {
@@ -35,7 +40,7 @@ def job_for(experiment: Experiment) -> Job:
             "PYTHONSAFEPATH": "1",
             "CUDA_MODULE_LOADING": experiment.module_loading.upper(),
         }
-        if device != "cuda":
+        if device != "cuda" and not experiment.has_own_loader:
             variables["CUDA_VISIBLE_DEVICES"] = ""  # Even CPU training queries a visible GPU.
         launcher = []
         if experiment.launcher == "torchrun":

@@ -2,11 +2,13 @@
 
 import ast
 import importlib.util
+import json
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from labkit import host
 from labkit.errors import (
@@ -16,11 +18,15 @@ from labkit.errors import (
     NotFound,
     Unavailable,
 )
-from labkit.experiment import DATASETS, Experiment
+from labkit.experiment import DATASETS, SETTINGS, Experiment
 from labkit.host import gpu, machine
 from labkit.text import nearest
 
 LIMITS = {"ranks": 64, "num_workers": 128, "samples": 100_000_000, "sweep_runs": 2000}
+NOT_FOR_OWN_LOADERS = (
+    *("samples", "latency_s", "model_width", "augment", "feed", "moves_batches", "join"),
+    *("cuda_trigger", "garbage", "preload_torch"),
+)
 RESERVE_MIB = 200  # Kept free, so that the out-of-memory killer has no reason to pick Jupyter.
 # Rough private bytes per sample, used only to refuse what is far too large. `forecast` measures.
 _SAMPLE_BYTES = {"arrays": 420, "dicts": 2300, "strings": 230, "flat": 290, "tensor": 290}
@@ -62,17 +68,20 @@ def estimate_mib(experiment: Experiment) -> float:
 
 
 def queued_mib(e: Experiment) -> float:
-    """The batches in shared memory when every queue is full. A sample is 60 numbers of 2 bytes."""
+    """The batches in shared memory when every queue is full. Those of your own loader are unknown."""
+    size = 0 if e.has_own_loader else 3 * 96 * 96 * 4 if e.dataset == "photos" else 60 * 2
     batches = e.num_workers * e.prefetch_factor + 1 if e.num_workers else 0
     loaders = 1 if e.feed == "producer" else e.world_size
     share = e.samples if e.split == "none" else e.samples / loaders
-    return loaders * min(batches * e.batch_size, share) * 60 * 2 / host.MIB
+    return loaders * min(batches * e.batch_size, share) * size / host.MIB
 
 
 def check(experiment: Experiment) -> None:
     for name in ("ranks", "num_workers", "samples"):
         check_count(name, getattr(experiment, name))
     dataset_file(experiment)
+    if experiment.has_own_loader:
+        _check_own_loader(experiment)
     _check_platform(experiment)
     check_memory([experiment])
     _check_resources(experiment)
@@ -90,7 +99,7 @@ def check_memory(experiments: list[Experiment]) -> None:
 
 def dataset_file(experiment: Experiment) -> Path | None:
     """The file of a learner's dataset, checked without running it. None for a built-in one."""
-    if experiment.dataset in DATASETS:
+    if experiment.dataset in DATASETS or experiment.has_own_loader:
         return None
     path, _, name = experiment.dataset.rpartition(":")
     file = Path(path).expanduser().absolute()
@@ -109,6 +118,27 @@ def dataset_file(experiment: Experiment) -> Path | None:
     if os.access(cached := importlib.util.cache_from_source(str(file)), os.W_OK):
         Path(cached).unlink(missing_ok=True)
     return file
+
+
+def about_packed(experiment: Experiment) -> dict[str, Any]:
+    try:
+        return json.loads(Path(experiment.dataset, "about").read_text())
+    except OSError:
+        name = Path(experiment.dataset).name
+        raise NotFound(f"{name} stood for a DataLoader. Give that loader itself.") from None
+
+
+def _check_own_loader(e: Experiment) -> None:
+    if about_packed(e)["batches_itself"] and e.batch_size != 1:
+        raise InvalidValue("This loader has no batch_size to change. Build another loader instead.")
+    for name in NOT_FOR_OWN_LOADERS:
+        if getattr(e, name) != SETTINGS[name].default:
+            raise InvalidValue(
+                f"{name} belongs to the built-in datasets and model, so it cannot change your own "
+                "loader. Leave it out."
+            )
+    if e.ranks != e.world_size:
+        raise InvalidValue(f'launcher="python" runs one rank, not {e.ranks}. Add launcher="spawn".')
 
 
 def parsed(source: str | bytes, name: str) -> ast.Module:

@@ -39,6 +39,7 @@ class Recorder:
         self.family: dict[int, psutil.Process] = {}  # Those of the latest sample.
         self.workers: set[int] = set()
         self.total_mib = 0.0
+        self.rest = 12 if readers else 100  # The pause after a reading, over what that took.
         self.first_error: float | None = None
         self.reads_gpu = bool(run.meta["gpu_before"]["devices"])
         self._gaps = run.meta["memory_gaps"]
@@ -64,6 +65,10 @@ class Recorder:
             if time.time() >= self._next_sample:
                 self._sample(root)
                 self._collect_progress([pid for pid in self._progress if not pid_alive(pid)])
+
+    def hurry(self) -> None:
+        """Read the job's memory at the next step."""
+        self._next_sample = 0
 
     def last_look(self, root: psutil.Process) -> None:
         """Read the job in full before it is stopped."""
@@ -192,10 +197,10 @@ class Recorder:
         if self._bytes < MOST_BYTES and row["processes"]:
             self.run.memory.append(row)
             self._bytes += folders.append(self.folder / "memory.jsonl", row)
-        # Sampling takes at most 8% of one core (1% for a watched script), and thins out over time.
+        # Sampling takes a small share of one core, and thins out over time.
         cost = time.thread_time() - cpu_began
         age = began - self.run.meta["began"]
-        self._next_sample = time.time() + max(0.2, cost * (12 if self.readers else 100), age / 100)
+        self._next_sample = time.time() + max(0.2, cost * self.rest, age / 100)
 
     def _note(self, record: dict[str, Any]) -> None:
         self.run.events.append(record)

@@ -44,6 +44,8 @@ class Job:
     readers: int | None = None
     """How many processes reach the end of an epoch together, where that is known."""
     warm: bool = False
+    steer: Callable[[Recorder], bool] | None = None
+    """Is called as the job runs, and returns whether to stop it."""
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Control:
     signals: list[int] = field(default_factory=list)
     """Signals that wait to be passed on to the job."""
     interrupted: bool = False
+    asked_to_stop: bool = False
+    """One of the signals was such a request."""
     runs: list[Run] = field(default_factory=list)
     """Every run so far, from the moment it starts."""
 
@@ -98,6 +102,8 @@ class _Session:
         self.folder = (out or self.scratch) / self.run.id
         self.mailbox = Mailbox(self.scratch, create=True)
         self.recorder = Recorder(self.run, self.folder, self.mailbox, job.readers)
+        if job.steer:
+            self.recorder.rest = 40
         self.popen: subprocess.Popen[bytes] | None = None
         self.keeper: psutil.Process | None = None
         self.process: psutil.Process | None = None
@@ -193,6 +199,7 @@ class _Session:
             orders["signals"] = [*orders.get("signals", [])[-30:], (time.time(), number)]
             self.mailbox.send_orders()
             if asks_to_stop(number):
+                self.control.asked_to_stop = True
                 self._note_stop()
         if self.interrupts:
             self._end("cancelled", "The run was interrupted.", now=self.interrupts > 1)
@@ -200,6 +207,8 @@ class _Session:
             return
         elif self.control.cancel.is_set():
             self._end("cancelled", "The run was cancelled.")
+        elif self.job.steer and self.job.steer(self.recorder):
+            self._end("cancelled", "The run was stopped.")
         elif timeout_s is not None and time.time() > self.meta["began"] + timeout_s:
             advice = "" if self.watching else " Raise timeout_s if it needs longer."
             self._end("timeout", f"The run was stopped after {timeout_s:g} s.{advice}")

@@ -5,12 +5,14 @@ from labkit.plot.comparisons import (
     gpu_per_workers,
     memory_per_worker,
     room,
+    speed,
     startup_time,
     throughput,
 )
 from labkit.plot.memory import job_memory, memory_over_time, stages
 from labkit.plot.processes import gpu_processes, samples, timeline
 from labkit.plot.style import png
+from labkit.plot.waiting import steps, tuning
 
 __all__ = [
     "compare",
@@ -22,8 +24,11 @@ __all__ = [
     "png",
     "room",
     "samples",
+    "speed",
     "stages",
     "startup_time",
+    "steps",
     "throughput",
     "timeline",
+    "tuning",
 ]

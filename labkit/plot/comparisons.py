@@ -47,6 +47,11 @@ def startup_time(
     )
 
 
+def speed(results: Results, ax: Axes | None = None) -> Axes:
+    """Samples per second against `num_workers`."""
+    return _against_workers(results, ax, "samples_per_s", "Speed")
+
+
 def gpu_per_workers(results: Results, ax: Axes | None = None) -> Axes:
     """GPU memory against `num_workers`, or the number of contexts where memory is unknown."""
     if results.summary["gpu_mib"].notna().any():

@@ -37,6 +37,8 @@ NAMES = {
     "steps_per_s": "Steps per second",
     "step_s": "Time per step (s)",
     "data_wait_s": "Time spent waiting for data (s)",
+    "wait_share": "Share of the time spent waiting for data",
+    "gpu_busy_share": "Share of the time that the GPU was busy",
     "cuda_processes": "Processes with a CUDA context",
     "gpu_mib": "GPU memory of the job (MiB)",
 }
@@ -53,7 +55,7 @@ def axes(ax: Axes | None, height: float = SIZE[1]) -> Axes:
     return ax
 
 
-def png(draw: Callable[..., Any], results: Results, size: tuple[float, float] = SIZE) -> bytes:
+def png(draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE) -> bytes:
     """A picture drawn on a private Figure. Unlike pyplot, that is safe in a thread."""
     figure, buffer = Figure(figsize=size, layout="constrained"), io.BytesIO()
     draw(results, ax=figure.add_subplot())

@@ -4,8 +4,11 @@ It uses the standard library alone, and must stay valid on the Python of a watch
 newer). It never imports torch: it waits until the script does.
 """
 
+from __future__ import annotations
+
 import gc
 import os
+from types import ModuleType
 
 # torch imports these too, so they are not the probe's doing.
 _STANDARD = (
@@ -24,9 +27,14 @@ def install() -> None:
     enabled, before = gc.isenabled(), gc.get_count()[0]
     gc.disable()
     try:
-        from . import cuda, errors, loader, process, register, worker
+        from . import cuda, errors, lines, loader, log, process, register, worker
 
-        for part in (process, errors, register, loader, worker, cuda):
+        parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
+        if log.TUNING:
+            from . import trials
+
+            parts = (process, errors, trials, lines, worker)
+        for part in parts:
             part.install()
     finally:
         _postpone_collection(gc.get_count()[0] - before + _LATER_OBJECTS)

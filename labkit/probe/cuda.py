@@ -111,7 +111,7 @@ def _touch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _worth_tracing() -> events.CudaCall | None:
     frames = []
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code.co_name in _QUERIES and frame.f_globals.get("__name__") == "torch.cuda":
             return None
         frames.append((frame, line))

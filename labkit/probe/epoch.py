@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import cuda, events, own_job, progress
+from . import cuda, events, log, own_job, progress, survey
+from .fetches import MOST_STEPS, Meter
 from .hooks import wrap
 from .log import SCRATCH, WATCHING, emit, guard, lose
 from .process import stage
@@ -34,6 +35,7 @@ class Followed:
         self.epochs = 0
         self.long_epochs = 0  # Those that were more than a look.
         self.measured = False
+        self.meter = None if about.num_workers else Meter(about.loader)
 
 
 class Epoch:
@@ -55,7 +57,10 @@ class Epoch:
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.first_batch: float | None = None
         self.backward_before: int | None = None
-        self.nodes_before = _graph_nodes()
+        self.batch_bytes = 0
+        self.steps: list[tuple[float, float]] = []
+        self.steps_wanted = MOST_STEPS if followed.long_epochs < 2 and log.is_short() else 0
+        self.nodes_before = graph_nodes()
         self.row = (
             progress.table(),
             self.about.loader % progress.SLOTS * progress.ROW.size,
@@ -90,17 +95,22 @@ class Epoch:
             self.log.add(own_job.sample_ids(batch), self.last_worker)
             self.samples += len(own_job.sample_ids(batch))
         elif self.about.stream:
-            self.samples += _rows(batch) or self.about.batch_size or 1
+            self.samples += rows_in(batch) or self.about.batch_size or 1
         self.given = now
         if self.first_batch is None:
             self.first_batch = now
         else:
             self.wait_s += now - self.asked
         progress.ROW.pack_into(*self.row, self.batches, self.samples, self.wait_s, now)
+        if self.batches <= self.steps_wanted:
+            self.steps.append((round(self.asked, 4), round(now, 4)))
+            if self.batches == self.steps_wanted:
+                self._report_steps()
         if self.batches == events.PEEK_BATCHES + 1:
             self.followed.long_epochs += 1
         if self.batches >= self.next_report:
             self.training = self.training or self._trains()
+            self.batch_bytes = max(self.batch_bytes, survey.tensor_bytes(batch))
             early = self.followed.long_epochs <= (self.batches > events.PEEK_BATCHES)
             self.next_report = self.batches * 8 if early else sys.maxsize
             self._report(now)
@@ -119,6 +129,8 @@ class Epoch:
                 now = min(now, self.given + step_s)
             complete = exhausted or self.batches == self.about.expected_batches
             self._report(now, complete=complete and not self.resumed, ended=True)
+            if self.followed.meter:
+                self.followed.meter.report()
             if complete and measure:
                 self.measure()
 
@@ -175,7 +187,7 @@ class Epoch:
 
     def _built_graph(self) -> bool | None:
         """A validation loop often turns gradients off only inside its step."""
-        before, now = self.nodes_before, _graph_nodes()
+        before, now = self.nodes_before, graph_nodes()
         return None if before is None or now is None else now > before
 
     def _report(self, now: float, *, complete: bool = False, ended: bool = False) -> None:
@@ -195,11 +207,18 @@ class Epoch:
             stride=None if ids is None else self.log.stride,
             ids=ids,
             built_graph=self._built_graph() if ended and self.batches > 1 else None,
+            batch_bytes=self.batch_bytes,
         )
         emit(state, now)
+        self._report_steps()
+
+    def _report_steps(self) -> None:
+        if self.steps and self.batches > events.PEEK_BATCHES:
+            emit(events.Steps(*self.key, self.steps))
+            self.steps = []
 
 
-def _graph_nodes() -> int | None:
+def graph_nodes() -> int | None:
     """How many nodes autograd has made in the main thread. No other thread can ask."""
     count = getattr(sys.modules["torch"].autograd, "_get_sequence_nr", None)
     return count() if count and threading.current_thread() is threading.main_thread() else None
@@ -227,7 +246,7 @@ def _hold(event: events.Hold) -> None:
         os.rmdir(ticket)
 
 
-def _rows(batch: Any) -> int | None:
+def rows_in(batch: Any) -> int | None:
     """The length of a batch's first tensor, or of the first list of plain values in it."""
     while type(batch) in (dict, list, tuple) and batch:
         first = next(iter(batch.values())) if type(batch) is dict else batch[0]

@@ -47,8 +47,7 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
         _count += 1
         if _count > 20 or not (isinstance(error, Exception) or during == "exiting"):
             return
-        matches = {cause: re.search(pattern, str(error)) for cause, pattern in _CAUSES.items()}
-        cause, phrase = next(((c, m[0]) for c, m in matches.items() if m), (None, ""))
+        cause, phrase = _recognise(error)
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         fetching = any(frame.f_code.co_name == "rebuild_storage_fd" for frame, _ in frames)
         if fetching and isinstance(error, (EOFError, ConnectionError, FileNotFoundError)):
@@ -72,6 +71,25 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
             event.path, event.culprit, event.defined = refused
         emit(event)
         cuda.note_failure(error, only_at_start=True)
+
+
+def _recognise(error: BaseException) -> tuple[events.Cause | None, str]:
+    matches = {cause: re.search(pattern, str(error)) for cause, pattern in _CAUSES.items()}
+    return next(((cause, match[0]) for cause, match in matches.items() if match), (None, ""))
+
+
+def brief(error: BaseException) -> str:
+    """Its type, and what is known to be no data of the user's."""
+    known = re.search(
+        r"timed out after [\d.]+ seconds|[Cc]an't (pickle|get local)|cannot pickle", str(error)
+    )
+    lines = places.own([(file, int(line)) for file, line in _FRAME.findall(str(error))])
+    phrase = _recognise(error)[1] or (known[0] if known else "")
+    return (
+        type(error).__name__
+        + "".join(f" at {line}" for line in lines[-1:])
+        + (phrase and f": {phrase}")
+    )
 
 
 def _add_limits(event: events.Error) -> None:

@@ -158,6 +158,9 @@ class Loader(Event, name="loader"):
     replicas: int | None = None  # This and the next are a DistributedSampler's.
     split_length: int | None = None
     expected_batches: int | None = None
+    prefetch_factor: int | None = None
+    pin_memory: bool | None = None
+    in_order: bool | None = None
 
 
 @dataclass
@@ -194,6 +197,7 @@ class WorkerStarted(InEpoch, name="worker"):
 class IterReturned(InEpoch, name="iter"):
     began: float
     workers: list[int]
+    where: str | None = None  # The user's line that called `iter`, from a loader's second pass on.
 
 
 @dataclass
@@ -216,6 +220,14 @@ class EpochState(Progress, name="epoch"):
     stride: int | None = None
     ids: str | None = None
     built_graph: bool | None = None  # For a backward pass. It is known once the epoch has ended.
+    batch_bytes: int | None = None  # The tensors of the largest batch that was looked at.
+
+
+@dataclass
+class Steps(InEpoch, name="steps"):
+    """When the script asked for each of an epoch's first batches, and when it got it."""
+
+    spans: list[tuple[float, float]]
 
 
 @dataclass
@@ -249,6 +261,24 @@ class FirstFetch(Event, name="fetched"):
     began: float
 
 
+Line = tuple[str, str, str, float]  # A place, its function, what that called, and the seconds.
+
+
+@dataclass
+class Fetches(Event, name="fetches"):
+    """The batches that a process has read since its last such event."""
+
+    lengths: list[tuple[int, float]]  # A count and its seconds, for each doubling of the time.
+    cpu_s: float
+    lines: list[Line]
+    loader: int | None = None
+    queued_s: float | None = None  # It was ready to run, and had no core.
+    spans: list[tuple[float, float]] | None = None
+    cores: list[int] | None = None  # The first few that a worker may use.
+    threads: int | None = None  # A worker's own, and those of libraries that were at work.
+    asks_for_worker: bool | None = None  # The dataset called `get_worker_info`.
+
+
 @dataclass
 class FirstSamples(Event, name="prints"):
     fingerprints: list[str | None]
@@ -268,6 +298,56 @@ class States(Event, name="states"):
     reseeds: bool
     reorders: bool
     locks: bool
+
+
+# Tuning. These events are never saved.
+
+
+@dataclass
+class Tunable(Event, name="tunable"):
+    key: str  # The same in every rank and launch.
+    where: str | None
+    settings: dict[str, Any]
+    stream: bool
+    batches: int | None
+    sets_up_workers: bool
+    names_a_method: bool
+    handles: list[str]
+    refusal: str | None
+
+
+@dataclass
+class Mark(Event, name="mark"):
+    """How far a rank has got since `began`, when a pass began or its workers were changed."""
+
+    key: str
+    trial: int
+    began: float
+    whole: bool  # It began with the pass.
+    reused: bool  # Its workers are persistent ones from an earlier pass.
+    start_method: str | None
+    workers: list[int] = field(default_factory=list)
+    first_batch: float = 0
+    batches: int = 0
+    samples: int = 0
+    wait_s: float = 0
+    exit_s: float = 0  # The wait for the workers to end.
+    cpu_s: float = 0
+    batch_bytes: int = 0
+    steady: bool = False
+    trains: bool = False
+    on_gpu: bool = False
+    length: int = 0  # The batches of the pass, at its end.
+
+
+@dataclass
+class Obstacle(Event, name="obstacle"):
+    """A trial cannot go on. After "restart" it can, in a new process."""
+
+    trial: int
+    kind: Literal["error", "replays", "stale", "restart"]
+    text: str = ""
+    stuck: bool = False  # The rank waits for a batch that will never come.
 
 
 # CUDA.

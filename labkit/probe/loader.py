@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import errors, events, register
+from . import errors, events, places, register
 from .epoch import Epoch
 from .hooks import after_call, expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
@@ -84,7 +84,8 @@ def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: An
         workers = getattr(iterator, "_workers", [])
         epoch.workers = [w.pid for w in workers if not isinstance(w, threading.Thread)]
         epoch.resumed = bool(getattr(iterator, "_num_yielded", 0))
-        emit(events.IterReturned(*epoch.key, began=epoch.began, workers=epoch.workers))
+        where = places.caller() if 0 < epoch.number < 100 else None
+        emit(events.IterReturned(*epoch.key, epoch.began, epoch.workers, where))
         if not workers:
             weakref.finalize(iterator, epoch.end)
         if WATCHING:

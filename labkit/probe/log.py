@@ -18,6 +18,7 @@ RUN = os.environ.get("LABKIT_RUN", "")
 SCRATCH = os.environ.get("LABKIT_SCRATCH", "")
 # A user's own script is watched: keep none of its text, and never make it wait for long.
 WATCHING = os.environ.get("LABKIT_MODE") == "watch"
+TUNING = bool(os.environ.get("LABKIT_TUNE"))
 # Past the first size only errors are written, and past the second nothing.
 FULL_BYTES, LIMIT_BYTES = 16 * 2**20, 17 * 2**20
 
@@ -46,6 +47,13 @@ def size() -> int:
     status = os.fstat(_descriptor)
     _inode = status.st_ino
     return status.st_size
+
+
+def is_short() -> bool:
+    """Whether there is room for details that only a run's first epochs need."""
+    with contextlib.suppress(OSError):
+        return size() < 2**19
+    return False
 
 
 def emit(event: Event, t: float | None = None) -> bool:

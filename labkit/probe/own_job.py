@@ -18,6 +18,10 @@ UNPICKLES_TENSOR = "unpickle_stand_in"
 WRAPPER, WRAPPED = ("labkit.job.datasets", "Own"), "own"
 
 
+def is_place(where: str) -> bool:
+    return where.startswith(os.path.join("labkit", "job", ""))
+
+
 def current_device() -> int:
     return sys.modules["labkit.job.gpu"].current
 

@@ -43,7 +43,8 @@ def name(file: str, line: int) -> str:
     """`file:line`, without the part of the path that says nothing."""
     for root in (os.path.dirname(_PACKAGE) if file.startswith(_PACKAGE) else "", os.getcwd()):
         if root and file.startswith(root + os.sep):
-            return f"{file[len(root) + 1 :]}:{line}"
+            file = file[len(root) + 1 :]
+            break
     return f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
 
 
@@ -52,8 +53,15 @@ def own(lines: list[tuple[str, int]]) -> list[str]:
 
 
 def among(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    """The user's lines among the frames, or failing that one of an installed application."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    return _best(_lines(frames))
+
+
+def _lines(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int]]:
+    return [(frame.f_code.co_filename, line) for frame, line in frames]
+
+
+def _best(lines: list[tuple[str, int]]) -> list[str]:
+    """The user's lines, or failing that one of an installed application."""
     torch = f"-packages{os.sep}torch{os.sep}"
     installed = [
         name(file, line)
@@ -66,13 +74,14 @@ def among(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
 def callers() -> list[str]:
     """The user's lines that led to this call, innermost first.
 
-    A framework's thread has none of them, and then the main thread's are the nearest.
+    A framework's thread has none of them, and then the main thread's are the nearest. No frame
+    is kept: one that holds itself keeps its callers' variables alive, an iterator's workers too.
     """
-    frames = list(traceback.walk_stack(sys._getframe()))
-    if not any(is_users(frame.f_code.co_filename) for frame, _ in frames):
-        main = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames += traceback.walk_stack(main) if main else ()
-    return among(frames)
+    lines = _lines(traceback.walk_stack(sys._getframe(1)))
+    main = threading.main_thread()
+    if main is not threading.current_thread() and not any(is_users(file) for file, _ in lines):
+        lines += _lines(traceback.walk_stack(sys._current_frames().get(main.ident or 0)))
+    return _best(lines)
 
 
 def caller() -> str | None:

@@ -33,11 +33,11 @@ _count = 0
 
 def install() -> None:
     expect(MODULE, "DataLoader._index_sampler")
-    wrap(MODULE, "DataLoader.__setattr__", _set)
+    wrap(MODULE, "DataLoader.__setattr__", note_dataset)
     wrap_in_family(MODULE, "DataLoader", {"__iter__": _iter})
 
 
-def _set(original: Callable[..., None], loader: Any, name: str, value: Any) -> None:
+def note_dataset(original: Callable[..., None], loader: Any, name: str, value: Any) -> None:
     """Not every subclass calls DataLoader's `__init__`, but each sets its dataset."""
     original(loader, name, value)
     if name == "dataset":
@@ -48,6 +48,10 @@ def _set(original: Callable[..., None], loader: Any, name: str, value: Any) -> N
 
 def _about(loader: Any) -> _Known:
     return _known.get(loader) or _known.setdefault(loader, _Known())
+
+
+def lines_of(loader: Any) -> list[str]:
+    return _about(loader).lines
 
 
 def in_worker() -> bool:
@@ -112,6 +116,9 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
         own_ids=not WATCHING and own_job.lists_sample_ids(loader),
         threads=sys.modules["torch"].get_num_threads(),
         rank_variable=os.environ.get("RANK"),
+        prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
+        pin_memory=bool(loader.pin_memory),
+        in_order=bool(getattr(loader, "in_order", True)),
     )
     with guard:
         survey.dataset(loader, about)

@@ -32,9 +32,9 @@ def parts(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-def fingerprint(sample: Any) -> str | None:
+def fingerprint(sample: Any, budget: int = 60) -> str | None:
     """A digest of a sample's contents, or None if it shows none that can be read."""
-    contents = [_content(n.value) for n in walk({"": sample}, budget=60, peek=8) if n.pickled]
+    contents = [_content(n.value) for n in walk({"": sample}, budget=budget, peek=8) if n.pickled]
     return digest(contents) if any(content is not None for content in contents) else None
 
 
@@ -71,13 +71,9 @@ def dataset(loader: Any, about: events.Loader) -> None:
 
 def sampler(loader: Any, about: events.Loader) -> None:
     """What the sampler and its wrappers promise: to shuffle, to cover the data, or to choose."""
-    nodes = walk({"": loader._index_sampler}, budget=300, peek=0)
-    objects = [n.value for n in nodes if n.pickled and not issubclass(type(n.value), ATOMS)]
-    chain = [o for o in objects if o is loader._index_sampler or _is_sampler(o)]
+    chain = _samplers(loader)
     fields = [attributes(link) for link in chain]
     split = next((o for o in chain if is_a(o, "torch.utils.data", "DistributedSampler")), None)
-    # Another sampler's __len__ may draw random numbers or take long, so it is left alone.
-    known = all(type(link).__module__.startswith(_LIBRARIES) for link in chain)
     random = any(is_a(o, "torch.utils.data", "RandomSampler", "SubsetRandomSampler") for o in chain)
     choosers = ("SubsetRandomSampler", "WeightedRandomSampler")
     about.samplers = [type(link).__name__ for link in chain]
@@ -87,7 +83,27 @@ def sampler(loader: Any, about: events.Loader) -> None:
     about.drops_last = any(own.get("drop_last") is True for own in fields)
     if split is not None:
         about.replicas, about.split_length = int(split.num_replicas), len(split.dataset)
-    about.expected_batches = size(loader._index_sampler) if known else None
+    about.expected_batches = expected_batches(loader)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    nodes = walk({"": loader._index_sampler}, budget=300, peek=0)
+    objects = [n.value for n in nodes if n.pickled and not issubclass(type(n.value), ATOMS)]
+    return [o for o in objects if o is loader._index_sampler or _is_sampler(o)]
+
+
+def expected_batches(loader: Any) -> int | None:
+    """Another sampler's __len__ may draw random numbers or take long, so it is left alone."""
+    known = all(type(link).__module__.startswith(_LIBRARIES) for link in _samplers(loader))
+    return size(loader._index_sampler) if known else None
+
+
+def tensor_bytes(batch: Any) -> int:
+    """What a batch takes in shared memory. Anything but a tensor goes through a pipe."""
+    nodes = walk({"": batch}, budget=200, peek=4)
+    return round(
+        sum(n.weight * _buffer(n.value)[1] for n in nodes if n.pickled and _is_tensor(n.value))
+    )
 
 
 def size(value: Any) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import stat
@@ -11,7 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import cuda, events, process
+from .fetches import Meter
 from .hooks import after_call, wrap
+from .lines import sampler
 from .loader import starting
 from .log import emit, guard
 from .register import MODULE, in_worker
@@ -24,6 +27,7 @@ _RESEEDS = {"seed", "manual_seed", "set_state", "setstate", "default_rng", "Rand
 _REORDERS = {"shuffle", "permutation", "randperm", "randrange", "pop"}
 
 _passes = 0
+_meter: Meter | None = None  # A worker's.
 _inherited_files: list[Any] = []
 
 
@@ -31,6 +35,7 @@ def install() -> None:
     wrap(MODULE, "_DatasetKind.create_fetcher", _create_fetcher)
     wrap("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", _fetch)
     wrap("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.fetch", _fetch)
+    after_call("multiprocessing.process", "BaseProcess.run", _worker_ends)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forked)
     if os.environ.get("LABKIT_SELF_REPORT"):
@@ -120,9 +125,9 @@ def _look(roots: dict[str, Any]) -> list[Node]:
 
 
 def _forked() -> None:
-    global _passes
+    global _passes, _meter
     with guard:
-        _passes = 0
+        _passes, _meter = 0, None
         if starting.loader is not None:
             nodes = walk(parts(starting.loader), budget=600, peek=0)
             _inherited_files[:] = [node.value for node in nodes if _is_file(node.value)]
@@ -130,24 +135,45 @@ def _forked() -> None:
 
 
 def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    global _passes
+    global _passes, _meter
     fetcher = original(*args, **kwargs)
     with guard:
         reader = None
         if in_worker():
             process.ready.nth = _passes
             _passes += 1
+            fetcher._labkit_meter = _meter = _meter or _worker_meter()
             if emit(process.ready):
                 reader = _Reader(fetcher)
-        elif (epoch := starting.epoch) and epoch.followed.long_epochs < 2 and epoch.number < 8:
-            reader = _Reader(fetcher, epoch.key)
+        elif epoch := starting.epoch:
+            fetcher._labkit_meter = epoch.followed.meter
+            if epoch.followed.long_epochs < 2 and epoch.number < 8:
+                reader = _Reader(fetcher, epoch.key)
         if reader is not None:
             fetcher._labkit_reader, fetcher.collate_fn = reader, reader.fingerprint_and_collate
     return fetcher
 
 
+def _worker_meter() -> Meter:
+    workers = sys.modules["torch.utils.data"].get_worker_info().num_workers
+    sampler.crowd = max(1.0, workers / (os.cpu_count() or 1))
+    return Meter(workers=workers)
+
+
+def _worker_ends(_: Any) -> None:
+    if _meter is not None:
+        _meter.report()
+
+
 def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any) -> Any:
-    reader = getattr(fetcher, "_labkit_reader", None)
+    reader, meter = (
+        getattr(fetcher, "_labkit_reader", None),
+        getattr(fetcher, "_labkit_meter", None),
+    )
+    if meter is not None and meter.skip:
+        meter.skip -= 1
+    elif meter is not None:
+        original = functools.partial(meter.timed, original)
     if reader is None:
         batch = original(fetcher, *args, **kwargs)
         if cuda.seen.unreported and _passes:  # A worker came to CUDA late in its epoch.

@@ -33,6 +33,7 @@ class Purpose(TypedDict):
     device_used: NotRequired[str]
     repeat: NotRequired[int]
     jobs_at_once: NotRequired[int]
+    notes: NotRequired[list[str]]
 
 
 class Meta(Purpose):

@@ -9,7 +9,14 @@ from labkit.analysis.results import Results
 from labkit.analysis.tables.rows import Memory, Process
 from labkit.views import html
 
-FIGURES = ("iter_s", "first_batch_s", "worker_uss_mib", "total_pss_mib", "samples_per_s")
+FIGURES = (
+    "iter_s",
+    "first_batch_s",
+    "worker_uss_mib",
+    "total_pss_mib",
+    "samples_per_s",
+    "wait_share",
+)
 MOST_ROWS = 24
 
 

@@ -31,8 +31,9 @@ _FIGURES = (
     "queued_mib",
     "peak_mib",
     "samples_per_s",
+    "wait_share",
 )
-_FIGURES_WITH_GPU = (*_FIGURES, "cuda_processes", "gpu_mib")
+_FIGURES_WITH_GPU = (*_FIGURES, "cuda_processes", "gpu_mib", "gpu_busy_share")
 
 
 class Report:
@@ -91,7 +92,7 @@ class Report:
 
     def _sweep_html(self) -> str:
         varying = self.results.varying()
-        pictures: list[Callable[..., Any]] = [plot.memory_per_worker, plot.startup_time]
+        pictures: list[Callable[..., Any]] = [plot.memory_per_worker, plot.startup_time, plot.speed]
         watched = self.results.summary["command"].notna().all()
         pictures += (
             [plot.room] if "host" in varying or ("source" in varying and not watched) else []
@@ -192,6 +193,7 @@ def _answer(run: Results) -> str:
 
 def _pictures(run: Results) -> list[Callable[..., Any]]:
     tables: dict[Any, pd.DataFrame] = {
+        plot.steps: run.spans[run.spans["kind"] == "waiting"],
         plot.timeline: run.workers,
         plot.memory_over_time: run.memory,
         plot.job_memory: run.components,

@@ -1,11 +1,13 @@
 """One control per setting of `Experiment`, made from the setting's own description."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
-from labkit.experiment import SETTINGS, Experiment
+from labkit.experiment import PACKED, SETTINGS, Experiment
+from labkit.launch.limits import NOT_FOR_OWN_LOADERS
 
 _SLIDERS = {"ranks": 8, "num_workers": 16, "epochs": 10, "prefetch_factor": 16, "threads": 16}
 
@@ -19,8 +21,9 @@ def control(name: str, value: Any) -> Any:
     setting = SETTINGS[name]
     choices = setting.metadata["choices"]
     if name == "dataset":
+        own = [(Path(value).name, value)] if value.endswith(PACKED) else None
         made = widgets.Dropdown(
-            options=[*dict.fromkeys([*choices, value])], value=value, **look(name)
+            options=own or [*dict.fromkeys([*choices, value])], value=value, **look(name)
         )
     elif choices:
         made = widgets.Dropdown(options=list(map(str, choices)), value=str(value), **look(name))
@@ -50,6 +53,8 @@ class Controls(dict[str, Any]):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__({name: control(name, getattr(experiment, name)) for name in SETTINGS})
         self.own_dataset = widgets.Text(placeholder="path/file.py:Name", **look("own dataset"))
+        for name in NOT_FOR_OWN_LOADERS if experiment.has_own_loader else ():
+            self[name].layout.display = self.own_dataset.layout.display = "none"
 
     def experiment(self) -> Experiment:
         values = {name: made.value for name, made in self.items()}

@@ -1,8 +1,10 @@
 """The explorer: pick settings, run, and watch the runs collect in the plots."""
 
+import contextlib
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import ipywidgets as widgets
 
 from labkit import host, plot
 from labkit.analysis.results import Results
-from labkit.api.steps import Plan, execute, plan
+from labkit.api.steps import Plan, Subject, execute, plan, subject
 from labkit.errors import LabkitError
 from labkit.experiment import Experiment, check_name, parse_several
 from labkit.host import machine
@@ -23,22 +25,33 @@ from labkit.widgets import keep_in_order
 from labkit.widgets.controls import Controls, look, row
 
 COMMON = ("num_workers", "start_method", "ranks", "launcher", "dataset", "samples")
+FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "step_s")
 Picture = Callable[..., Any]
 
 
 def explorer(
-    experiment: Experiment | None = None,
+    experiment: Subject = None,
     *,
     show: Sequence[str] = COMMON,
     plots: Sequence[Picture] = (plot.memory_per_worker, plot.startup_time),
 ) -> "Explorer":
-    """The widget. `show` names the settings that are not folded away. Its runs are `.results`."""
+    """The widget, for an experiment or your own DataLoader. Its runs are `.results`.
+
+    `show` names the settings that are not folded away.
+    """
     for name in show:
         check_name(name)
-    start = experiment or Experiment(launcher=machine.quick_launcher(), samples=20_000)
+    if experiment is None:
+        experiment = Experiment(launcher=machine.quick_launcher(), samples=20_000)
+    stack = contextlib.ExitStack()
+    start = stack.enter_context(subject(experiment))
+    if start.has_own_loader and show is COMMON:
+        show = FOR_LOADERS
     if start.launcher == "warm" and host.system.can_warm:
         threading.Thread(target=warm.start, daemon=True).start()  # While the learner reads.
-    return Explorer(start, show, plots)
+    made = Explorer(start, show, plots)
+    weakref.finalize(made, stack.close)
+    return made
 
 
 class Explorer(widgets.VBox):
@@ -46,7 +59,7 @@ class Explorer(widgets.VBox):
         self, experiment: Experiment, show: Sequence[str], plots: Sequence[Picture]
     ) -> None:
         self.results = Results()
-        self.controls = Controls(experiment)
+        self.controls, self._first = Controls(experiment), experiment
         self.sweep_workers = widgets.Text(value="0, 1, 2", **look("sweep workers"))
         self.sweep_methods = widgets.Text(
             value=", ".join(host.system.start_methods()), **look("sweep methods")
@@ -110,7 +123,14 @@ class Explorer(widgets.VBox):
         except LabkitError as error:
             self.status.value = html.error(str(error))
             return
-        arguments = ", ".join([f"labkit.{experiment!r}", *(f"{k}={v!r}" for k, v in axes.items())])
+        first, named = f"labkit.{experiment!r}", dict(axes)
+        if experiment.has_own_loader:
+            was = vars(self._first)
+            first, named = (
+                "loader",
+                {k: v for k, v in vars(experiment).items() if v != was[k]} | axes,
+            )
+        arguments = ", ".join([first, *(f"{k}={v!r}" for k, v in named.items())])
         self.call.value = html.pre(f"labkit.{'sweep' if sweeping else 'run'}({arguments})")
         self._control = Control(on_update=self._show_live)
         self._set_busy(True)

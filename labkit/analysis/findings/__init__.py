@@ -9,7 +9,17 @@ from labkit.analysis.findings.check import CHECKS
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.tables.rows import Finding
 
-for _topic in ("startup", "memory", "gpu", "data", "randomness", "threads"):  # As they are shown.
+# In the order in which they are shown.
+for _topic in (
+    "startup",
+    "memory",
+    "gpu",
+    "data",
+    "randomness",
+    "settings",
+    "bottleneck",
+    "threads",
+):
     import_module(f"{__name__}.{_topic}")
 
 

@@ -7,12 +7,20 @@ from typing import TypeVar
 
 import pandas as pd
 
-from labkit.analysis.tables import Tables, columns, rows
+from labkit.analysis.tables import Tables, columns, rows, waiting
+from labkit.probe import events
 
 FEW_BATCHES = 8
 R = TypeVar("R")
 OfLoader = TypeVar(
-    "OfLoader", rows.Epoch, rows.Startup, rows.Worker, rows.Process, rows.Reader, rows.LargeObject
+    "OfLoader",
+    rows.Epoch,
+    rows.Startup,
+    rows.Worker,
+    rows.Process,
+    rows.Reader,
+    rows.LargeObject,
+    rows.Line,
 )
 
 
@@ -40,6 +48,21 @@ class Evidence(Tables):
         """Each loader, as the list of its copies on the ranks."""
         outer = (row for row in self.all(rows.Loader) if row.role != "worker")
         return grouped(outer, lambda row: row.loader)
+
+    def pace(self, loader: rows.Loader) -> waiting.Pace | None:
+        epochs = [one for one in self.trace.epochs if one.loader == loader.loader]
+        return waiting.pace(self.trace, epochs)
+
+    def effort(self, loader: rows.Loader) -> waiting.Effort | None:
+        return waiting.effort(self.fetches.get(loader.loader, []))
+
+    @cached_property
+    def fetches(self) -> dict[int, list[events.Fetches]]:
+        return waiting.by_loader(self.trace)
+
+    def is_main(self, loader: rows.Loader) -> bool:
+        """Whether the summary describes it."""
+        return any(one.loader == loader.loader for one in self.trace.main_epochs)
 
     def trains(self, loader: rows.Loader) -> bool:
         """Whether gradients were on while the loader was read. Evaluation may repeat on purpose."""

@@ -120,3 +120,32 @@ def private_memory(evidence: Evidence) -> str | None:
 
 def a_cuda_context(evidence: Evidence) -> str | None:
     return None if evidence.all(Context) else "no process has a CUDA context"
+
+
+def steady_time(evidence: Evidence) -> str | None:
+    """A script that has finished has shown all its waiting. One that was stopped may not have."""
+    paces = [evidence.pace(loader) for loader in _judged(evidence)]
+    if not any(paces):
+        return "no pass over a loader gave a second batch"
+    long = all(pace and (pace.seconds >= 4 or pace.wait_share < 0.25) for pace in paces)
+    return None if long or evidence.trace.finished else "the run was too short to time its steps"
+
+
+def timed_reading(evidence: Evidence) -> str | None:
+    return None if evidence.fetches else "the reading of batches was not timed"
+
+
+def workers_cores(evidence: Evidence) -> str | None:
+    found = any(event.cores for event in evidence.trace.all(events.Fetches))
+    return None if found else "the cores that workers may use were not recorded"
+
+
+def queues(evidence: Evidence) -> str | None:
+    if evidence.summary.measures.queued_mib is None:
+        return "queued batches were not measured"
+    return loader_settings(evidence)
+
+
+def loader_settings(evidence: Evidence) -> str | None:
+    known = all(loader.pin_memory is not None for loader in evidence.all(Loader))
+    return None if known else "this run was made before labkit recorded all of a loader's settings"

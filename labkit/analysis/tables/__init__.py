@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from labkit.analysis.tables import datasets, errors, gpu, loading, memory, rows, summary
+from labkit.analysis.tables import datasets, errors, gpu, loading, memory, rows, summary, waiting
 from labkit.analysis.tables.trace import Trace
 from labkit.records.run import Run
 
@@ -23,6 +23,8 @@ _BUILDERS: dict[type, Callable[[Trace], Iterable[Any]]] = {
     rows.Component: memory.components,
     rows.Stage: memory.stages,
     rows.Context: gpu.contexts,
+    rows.Line: waiting.lines,
+    rows.Span: waiting.spans,
 }
 
 

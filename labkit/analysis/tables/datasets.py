@@ -11,7 +11,11 @@ from labkit.records.run import NODE
 def loaders(trace: Trace) -> Iterator[rows.Loader]:
     groups = trace.by_pid(events.JoinedGroup)
     models, joins = trace.by_pid(events.WrappedModel), trace.by_pid(events.EnteredJoin)
-    for (pid, _), loader in trace.loaders.items():
+    sizes: dict[tuple[int, int], float] = {}
+    for state in (one for one in trace.all(events.EpochState) if one.batch_bytes is not None):
+        key = state.pid, state.loader
+        sizes[key] = max(sizes.get(key, 0), (state.batch_bytes or 0) / 2**20)
+    for (pid, own), loader in trace.loaders.items():
         yield rows.Loader(
             **trace.identity(pid),
             loader=loader.loader,
@@ -42,6 +46,10 @@ def loaders(trace: Trace) -> Iterator[rows.Loader]:
             digest=loader.digest,
             subset_of=loader.subset_of,
             gpu_tensors=loader.gpu_tensors,
+            prefetch_factor=loader.prefetch_factor,
+            pin_memory=loader.pin_memory,
+            in_order=loader.in_order,
+            batch_mib=sizes.get((pid, own)),
         )
 
 

@@ -203,6 +203,26 @@ def count(trace: Trace) -> int:
     return len({pid for pid, _, _ in _found(trace)})
 
 
+def busy_share(trace: Trace) -> float | None:
+    """The mean over the job's GPUs, in the readings between an epoch's first batch and its end."""
+    used = {(pid // NODE, row.device) for pid, _, row in _found(trace) if not row.stand_in}
+    spans = {
+        (one.pid // NODE, one.state.first_batch, one.progress.t)
+        for one in trace.main_epochs
+        if one.state and one.state.first_batch and one.progress
+    }
+    readings = [
+        percent / 100
+        for node, samples in trace.samples_by_node.items()
+        for sample in samples
+        for device in _devices(sample)
+        if (node, device["index"]) in used
+        and (percent := device.get("busy_percent")) is not None
+        and any(node == own and first < sample["t"] < end for own, first, end in spans)
+    ]
+    return sum(readings) / len(readings) if readings else None
+
+
 def total(trace: Trace) -> tuple[float | None, str | None]:
     """The job's GPU memory over all its nodes, and why it is missing or how it was estimated."""
     if trace.meta.get("device_used") == "stand-in":

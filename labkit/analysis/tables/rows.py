@@ -52,6 +52,8 @@ class Measures:
     gpu_mib: float | None = None
     queued_mib: float | None = None
     peak_mib: float | None = None
+    wait_share: float | None = None
+    gpu_busy_share: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -228,6 +230,27 @@ class Finding:
     lesson: str
 
 
+@dataclass(kw_only=True)
+class Line:
+    """A line that reading batches spends time in, with its share of that time."""
+
+    loader: int
+    where: str
+    function: str
+    calls: str | None  # The library's function or transform that it spends most in.
+    share: float
+
+
+@dataclass(kw_only=True)
+class Span(_OfAnyone):
+    """One of an epoch's first batches: a rank's wait for it, or the reading of it."""
+
+    loader: int
+    kind: Literal["waiting", "reading"]
+    time_s: float
+    seconds: float
+
+
 # The tables below hold the evidence that findings are drawn from.
 
 
@@ -259,6 +282,10 @@ class Loader(_OfEpoch):
     digest: str | None
     subset_of: events.Subset | None
     gpu_tensors: list[str] | None
+    prefetch_factor: int | None
+    pin_memory: bool | None
+    in_order: bool | None
+    batch_mib: float | None
 
 
 @dataclass(kw_only=True)
@@ -313,4 +340,6 @@ TABLES: dict[str, type] = {
     "holders": LargeObject,
     "readers": Reader,
     "errors": Error,
+    "lines": Line,
+    "spans": Span,
 }

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from labkit.analysis.tables import errors, gpu, loading, memory, rows
+from labkit.analysis.tables import errors, gpu, loading, memory, rows, waiting
 from labkit.analysis.tables.loading import median
 from labkit.analysis.tables.trace import Trace
+from labkit.experiment import PACKED
 from labkit.host.gpu import Reading
 from labkit.host.machine import Machine
 from labkit.probe import events
@@ -42,6 +43,8 @@ def summary(trace: Trace) -> Iterator[rows.Summary]:
     }
     if settings.get("launcher") == "python":
         settings["ranks"] = 1
+    if settings.get("dataset", "").endswith(PACKED):
+        settings["samples"] = loaders[0].length if loaders else None
     measures = rows.Measures(cuda_processes=gpu.count(trace) if trace.epochs else None)
     measures.gpu_mib, gpu_remark = gpu.total(trace)
     _add_start_up(measures, trace, main)
@@ -142,6 +145,9 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
     if seconds > 0:
         measures.samples_per_s, measures.steps_per_s = samples / seconds, steps / seconds
         measures.step_s, measures.data_wait_s = seconds / steps, waited
+    if pace := waiting.pace(trace, trace.main_epochs):
+        measures.wait_share = pace.wait_share
+    measures.gpu_busy_share = gpu.busy_share(trace)
 
 
 def _why(column: str, row: rows.Summary, trace: Trace) -> str:
@@ -153,6 +159,11 @@ def _why(column: str, row: rows.Summary, trace: Trace) -> str:
             return gaps[figure]
     if column in ("queued_mib", "peak_mib") and ("pss" in gaps or trace.run.memory):
         return gaps.get("pss", "this run was made before labkit measured it")
+    if column == "gpu_busy_share":
+        used = row.measures.cuda_processes and row.device_used != "stand-in"
+        return "no reading of it fell within an epoch" if used else "the run used no GPU"
+    if column == "wait_share" and trace.epochs and row.status == "ok":
+        return "no pass over the loader gave a second batch"
     if "incomplete" in trace.meta:
         return "the record is incomplete"
     if row.status != "ok":
@@ -171,6 +182,7 @@ def _notes(row: rows.Summary, trace: Trace) -> Iterator[str]:
         yield WARM_NOTE
     if row.device_used == "stand-in":
         yield STAND_IN_NOTE
+    yield from trace.meta.get("notes", ())
     if row.busy:
         yield "The machine was busy with other work, so times are too long."
     for fault in trace.all(events.ProbeFault)[:1]:

@@ -1,0 +1,125 @@
+"""Whether training waits for its loader, and why."""
+
+import math
+from collections.abc import Iterator
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import CHECKS, Found, finding
+from labkit.analysis.findings.evidence import Evidence
+from labkit.analysis.labels import duration
+from labkit.analysis.tables.rows import Line, Loader
+from labkit.analysis.tables.waiting import Effort, Pace
+from labkit.text import counted
+
+LESSON = "09_how_many_workers"
+SHARE, LEAST_S = 0.25, 2.0
+BUSY_GPU = 0.9  # A step returns before its GPU is done, so a wait beside such a GPU costs nothing.
+TUNE = "`labkit tune` measures the best settings."
+
+
+@finding(
+    "loader-bottleneck",
+    lesson=LESSON,
+    needs=[needs.steady_time],
+    fix=f"Raise num_workers, or make a sample cheaper to read. {TUNE}",
+)
+def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
+    for copies in evidence.loaders():
+        loader, pace = copies[0], evidence.pace(copies[0])
+        if pace is None or pace.wait_share <= SHARE or pace.wait_s < LEAST_S:
+            continue
+        main, measures = evidence.is_main(loader), evidence.summary.measures
+        busy = measures.gpu_busy_share if main else None
+        matters = main or evidence.trains(loader)
+        parts = [
+            f"{'Training' if matters else 'Evaluation'} waited for data {pace.wait_share:.0%} of its "
+            f"time ({pace.wait_s:,.1f} of {pace.seconds:,.1f} s)."
+        ]
+        if pace.only_reads:
+            parts = [
+                f"The loop only reads its loader, so it waits ({pace.wait_s:,.1f} s). Whether that "
+                "is fast enough depends on a real step."
+            ]
+        elif busy is not None and busy >= BUSY_GPU:
+            parts.append(f"But the GPU was {busy:.0%} busy, so it worked on through the waits.")
+        else:
+            parts.append(_ceiling(pace, measures.samples_per_s if main else None, busy))
+        fix = None
+        if effort := evidence.effort(loader):
+            sharing = sum(copy.host == loader.host for copy in copies)
+            cause, fix = _cause(loader, pace, effort, sharing, len(copies))
+            if _held_to_few_cores(evidence, loader) and effort.blocked_share < 0.5:
+                fix = "Let the workers use every core first: see workers-on-one-core."
+            parts += [cause, slow_lines(evidence.of(loader, Line))]
+        yield Found(
+            " ".join(filter(None, parts)),
+            loader.where,
+            problem=matters and not pace.only_reads and (busy or 0) < BUSY_GPU,
+            fix=fix,
+            weight=pace.wait_s,
+        )
+
+
+def _held_to_few_cores(evidence: Evidence, loader: Loader) -> bool:
+    return any(found.where == loader.where for found in CHECKS["workers-on-one-core"].run(evidence))
+
+
+def _ceiling(pace: Pace, samples_per_s: float | None, busy: float | None) -> str:
+    gain = 1 / max(1e-3, 1 - pace.wait_share)
+    if busy:
+        gain = min(gain, 1 / busy)
+    speed = f", at {gain * samples_per_s:,.0f} samples a second" if samples_per_s else ""
+    gpu = "" if busy is None else f"The GPU was {busy:.0%} busy. "
+    return f"{gpu}With no wait it would be up to {gain:.1f} times as fast{speed}."
+
+
+def slow_lines(lines: list[Line]) -> str:
+    named = [
+        f"{line.share:.0%} at {line.where} ({line.function}"
+        f"{f', calling {line.calls}' if line.calls else ''})"
+        for line in lines[:3]
+        if line.share >= 0.1 or line is lines[0]
+    ]
+    return f"Reading spends {'; '.join(named)}." if named else ""
+
+
+def _cause(loader: Loader, pace: Pace, effort: Effort, sharing: int, ranks: int) -> tuple[str, str]:
+    """What the readers were doing, and the fix for that. `sharing` ranks have one machine's cores."""
+    workers, cores = loader.num_workers, max(1, loader.cores // sharing)
+    who = f"Its {counted(workers, 'worker')}" if workers else "With no workers, the rank itself"
+    each = duration(effort.alone_s)
+    needed = math.ceil(effort.alone_s / pace.step_s)
+    if effort.has_rare_slow:
+        cause = (
+            f"Rare slow samples hold it up: {effort.slow_batches:,} of {effort.batches:,} batches "
+            f"took about {duration(effort.slow_s / effort.slow_batches)} to read, and the usual "
+            f"one {duration(effort.usual_s)}."
+        )
+        fix = "Make those samples cheaper, or raise num_workers and prefetch_factor to read past them."
+        if workers > 1 and loader.in_order:
+            fix += " in_order=False lets finished batches overtake, but the order then varies."
+        return cause, fix
+    period_s = pace.seconds / pace.batches
+    if effort.seconds / effort.batches < 0.5 * (workers * period_s or period_s - pace.step_s):
+        return (
+            f"Reading is not the cause: a batch takes only {each}. The time goes to the sampler, or "
+            "to passing batches between processes.",
+            "Return a few large tensors from collate_fn, not many objects, and keep the sampler "
+            f"cheap. If the data is in memory, try num_workers=0. {TUNE}",
+        )
+    # Where the system does not say who waited for a core, crowded cores explain the time.
+    crowded = effort.queued_s is None and effort.cpu_s / ranks > 0.7 * cores * pace.seconds
+    if effort.blocked_share > 0.5 and not crowded:
+        about = "" if pace.only_reads else f" to about {max(needed, workers + 1)}"
+        return (
+            f"{who} mostly waited for I/O ({effort.blocked_share:.0%} of the {each} that a batch takes).",
+            f"Raise num_workers{about}. Workers that wait need no core, so more than cores is right. {TUNE}",
+        )
+    cause = f"{who} mostly computed: a batch takes {each}."
+    if workers >= cores:
+        return cause, (
+            f"More workers will not help, as a rank has only {counted(cores, 'core')}. Make the "
+            "slowest line cheaper: do its work once beforehand, or on whole batches on the GPU."
+        )
+    beyond = " That will not be enough: make the slowest line cheaper too." * (needed > cores)
+    return cause, f"Raise num_workers to {min(cores, max(needed, workers + 1))}.{beyond} {TUNE}"

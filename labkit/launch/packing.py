@@ -1,0 +1,155 @@
+"""Writes a learner's own DataLoader to a folder, from which `labkit.job.packed` reads it.
+
+cloudpickle sends what cells define by value. The loader itself is neither changed nor iterated.
+"""
+
+import copy
+import io
+import json
+import mmap
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+import torch
+
+from labkit.errors import InvalidValue
+from labkit.experiment import PACKED, Experiment
+from labkit.job import packed
+from labkit.probe.survey import parts
+from labkit.probe.walk import walk
+
+READ_S = 5.0
+
+
+def pack(loader: Any, parent: Path, step: Callable[[Any], Any] | None = None) -> Experiment:
+    """The experiment that reads this loader as it is set now."""
+    folder = parent / f"{type(loader.dataset).__name__}{PACKED}"
+    folder.mkdir()
+    idle = copy.copy(loader)
+    vars(idle)["_iterator"] = None  # Its persistent workers stay with the original.
+    with (folder / "loader").open("wb") as file:
+        pickler = _Pickler(file)
+        # The two lists fill as the pickler goes, and each is written once it is full.
+        for_workers = _Snapshot(pickler.definitions)
+        try:
+            pickler.dump([parts(idle), for_workers, idle, step, _Snapshot(pickler.definitions)])
+        except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PickleError) as error:
+            raise InvalidValue(_refusal(pickler, idle, step, error)) from None
+    with (folder / "definitions").open("wb") as file:
+        _Pickler(file).dump(for_workers.taken)
+    about = {
+        "path": [os.path.abspath(entry) for entry in sys.path],
+        "notes": _under_spawn(for_workers.taken),
+        "batches_itself": not loader.batch_size,
+    }
+    (folder / "about").write_text(json.dumps(about))
+    context = loader.multiprocessing_context
+    return Experiment(
+        dataset=str(folder),
+        launcher="python",
+        ranks=1,
+        num_workers=loader.num_workers,
+        start_method=context and context.get_start_method(),
+        batch_size=loader.batch_size or 1,
+        prefetch_factor=loader.prefetch_factor or 2,
+        persistent_workers=loader.persistent_workers,
+        pin_memory=loader.pin_memory,
+        read_s=READ_S,
+    )
+
+
+class _Snapshot:
+    """Is pickled as what a list holds at that moment."""
+
+    def __init__(self, growing: list[Any]) -> None:
+        self.growing, self.taken = growing, growing[:0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.taken = self.growing[:]
+        return list, (self.taken,)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Data must take the same memory in the rank as it does here, and no more on the way."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file, protocol=5)
+        self.definitions: list[Any] = []
+        self.last: Any = None
+
+    def reducer_override(self, value: Any) -> Any:
+        self.last, kind = value, type(value)
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            raise TypeError("an open file belongs to one process")
+        if kind is types.CodeType:
+            named = value.replace(co_filename=_cell_name(value.co_filename))
+            return self.dispatch_table[kind](named)
+        if kind in (np.ndarray, np.memmap) and (reduced := _array(value)):
+            return reduced
+        if kind is torch.Tensor and _is_plain(value):
+            layout = value.storage_offset(), tuple(value.shape), value.stride()
+            return packed.tensor_in, (value.untyped_storage(), value.dtype, *layout)
+        if kind is torch.UntypedStorage and value.device.type == "cpu":
+            octets = torch.empty(0, dtype=torch.uint8).set_(value).numpy()
+            return packed.storage_of, (pickle.PickleBuffer(octets.data),)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and value.__module__ != "builtins":
+            self.definitions.append(value)
+        return reduced
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or vars(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() > 0 and not special
+
+
+def _array(array: Any) -> Any:
+    """A mapped file is mapped again, and never for writing. A small array owns its data."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename:
+        offset = root.offset + array.ctypes.data - root.ctypes.data
+        place = str(root.filename), "r" if root.mode == "r" else "c", offset
+        return packed.array_in, (*place, array.shape, array.dtype, array.strides)
+    return array.__reduce__() if array.nbytes < 2**16 else None
+
+
+def _cell_name(file: str) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return " ".join(shell and shell.compile.format_code_name(file) or [file])
+
+
+def _refusal(pickler: _Pickler, loader: Any, step: Any, error: Exception) -> str:
+    roots = {**vars(loader), "step": step}
+    for function in pickler.definitions:
+        if isinstance(function, types.FunctionType):
+            used = function.__globals__.keys() & function.__code__.co_names
+            roots |= {name: function.__globals__[name] for name in used}
+    paths = (node.path for node in walk(roots, budget=20_000) if node.value is pickler.last)
+    return (
+        f"{next(paths, 'A part of the loader')} ({type(pickler.last).__name__}) cannot be sent to "
+        f"another process: {error.__cause__ or error}. Make it on first use, in the process that "
+        "reads, and leave it None until then. Or put the loader in a script, and use labkit.watch."
+    )
+
+
+def _under_spawn(definitions: list[Any]) -> list[str]:
+    """What plain pickle could not send to a worker of the caller's own."""
+    in_cells = not hasattr(sys.modules["__main__"], "__file__")
+    for one in definitions:
+        nameless = "<" in one.__qualname__
+        if nameless or (in_cells and one.__module__ == "__main__"):
+            what = "has no name that can be imported" if nameless else "is defined in a cell"
+            return [
+                "Without labkit, this loader's workers would fail under spawn and forkserver: "
+                f"{one.__qualname__} {what}. Define it at the top level of a .py file, and import it."
+            ]
+    return []

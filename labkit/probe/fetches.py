@@ -1,0 +1,123 @@
+"""What reading batches costs the process that does it: time, CPU, and waiting for a core."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import events, lines, log
+from .lines import sampler
+from .log import TUNING, emit, guard
+
+MOST_STEPS = 100  # The picture of steps and fetches has this many, from the start of an epoch.
+LEAST_S = 0.02  # Less reading than this is not worth an event.
+QUICK_S, QUICK_RUN = 0.0001, 200  # After a run of such quick fetches, the rank times one in 16.
+
+asked_for_worker: set[int] = set()  # The processes whose dataset did, while it is tuned.
+
+
+class Meter:
+    """One worker's fetches, or those of a rank's `loader` if it has no workers."""
+
+    def __init__(self, loader: int | None = None, workers: int = 1) -> None:
+        self.loader = loader
+        self.spans_left = MOST_STEPS // workers + 3 if log.is_short() and not TUNING else 0
+        self.began = self.reported = time.time()
+        self.cpu_before, self.queued_before = time.process_time(), _queued_s()
+        self.threads_before = _pool_threads() if loader is None else {}
+        self.quick = self.skip = 0
+        self._afresh()
+
+    def _afresh(self) -> None:
+        self.lengths: dict[int, list[float]] = {}
+        self.seconds = self.cpu_s = 0.0
+        self.spans: list[tuple[float, float]] = []
+        self.tally: lines.Tally = {}
+
+    def timed(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in sampler.reading:  # A dataset reads from a loader of its own.
+            return fetch(*args, **kwargs)
+        with guard:
+            sampler.start()
+        cpu, began = time.thread_time(), time.time()
+        sampler.reading[thread] = self.tally
+        try:
+            return fetch(*args, **kwargs)
+        finally:
+            sampler.reading.pop(thread, None)
+            with guard:
+                self._add(began, time.time(), time.thread_time() - cpu)
+
+    def _add(self, began: float, now: float, cpu_s: float) -> None:
+        seconds, sampler.used = now - began, now
+        stands_for = 16 if self.quick > QUICK_RUN and seconds < QUICK_S else 1
+        self.quick = self.quick + 1 if seconds < QUICK_S and self.loader is not None else 0
+        self.skip = 15 if self.quick > QUICK_RUN else 0
+        length = self.lengths.setdefault(math.frexp(max(seconds, 1e-6))[1], [0, 0.0])
+        length[0] += stands_for
+        length[1] += stands_for * seconds
+        self.seconds += stands_for * seconds
+        self.cpu_s += stands_for * cpu_s
+        if self.spans_left:
+            self.spans_left -= 1
+            self.spans.append((round(began, 4), round(now, 4)))
+        # A worker may be killed at any moment, so it reports early, and then ever more rarely.
+        age = now - self.began
+        if now > self.reported + max(0.2, age / 16 if TUNING else age / 2):
+            self.report(least_s=0 if TUNING else LEAST_S)
+
+    def report(self, least_s: float = LEAST_S) -> None:
+        """What has been read since the last report."""
+        if not self.lengths or (self.seconds < least_s and not self.spans):
+            return
+        now, cpu, queued = time.time(), time.process_time(), _queued_s()
+        threads = _pool_threads() if self.loader is None else {}
+        event = events.Fetches(
+            loader=self.loader,
+            lengths=[(int(n), round(s, 6)) for _, (n, s) in sorted(self.lengths.items())],
+            cpu_s=self.cpu_s if self.loader is not None else cpu - self.cpu_before,
+            lines=lines.most(self.tally),
+            spans=self.spans or None,
+            asks_for_worker=os.getpid() in asked_for_worker or None,
+        )
+        if queued is not None and self.queued_before is not None:
+            own = 1 if self.loader is None else self.seconds / max(now - self.reported, 1e-6)
+            event.queued_s = max(0.0, queued - self.queued_before) * own  # A rank has steps too.
+        if self.loader is None and sys.platform == "linux":
+            event.cores = sorted(os.sched_getaffinity(0))[:8]
+            used = [s - self.threads_before.get(name, 0) for name, s in threads.items()]
+            event.threads = 1 + sum(s > max(0.03, self.cpu_s / 5) for s in used)
+        emit(event)
+        self.reported, self.cpu_before = now, cpu
+        self.queued_before, self.threads_before = queued, threads
+        self._afresh()
+
+
+def _schedule(task: str) -> tuple[float, float] | None:
+    """The seconds that a thread has had a core, and has waited for one. Only Linux says."""
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{task}/schedstat", "rb") as file:
+        ran, queued, _ = file.read().split()
+        return int(ran) / 1e9, int(queued) / 1e9
+    return None
+
+
+def _queued_s() -> float | None:
+    times = _schedule("thread-self")
+    return times[1] if times else None
+
+
+def _pool_threads() -> dict[str, float]:
+    """The CPU seconds of threads that Python did not start, such as OpenBLAS's and OpenCV's."""
+    pythons = [thread.native_id for thread in threading.enumerate()]
+    pythons += [threading.get_native_id(), sampler.native_id]
+    with contextlib.suppress(OSError):
+        others = set(os.listdir("/proc/self/task")) - set(map(str, pythons))
+        return {name: times[0] for name in others if (times := _schedule(f"self/task/{name}"))}
+    return {}

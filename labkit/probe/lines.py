@@ -1,0 +1,136 @@
+"""Which lines take a loader's time. A thread looks, now and then, at those that are reading.
+
+It needs the GIL to look, and a thread that computes gives that up after 5 ms or at its next call
+into NumPy or torch, whichever comes first. Such calls would get all the blame. So for each look
+the thread first has the GIL handed over promptly, and then sleeps for a further, uneven moment.
+"""
+
+from __future__ import annotations
+
+import _thread
+import functools
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable
+from itertools import accumulate, chain, islice, repeat, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any
+
+from . import events, places
+from .log import guard
+
+PAUSE_S, SHIFT_S, PROMPT_S = 0.01, 0.005, 0.00005
+IDLE_S = 1.0  # The thread ends when nothing has been read for this long.
+MOST_LINES = 200
+_FETCH = os.path.join("torch", "utils", "data", "_utils", "fetch.py")
+_PROBE = os.path.dirname(os.path.abspath(__file__))
+
+Tally = dict[tuple[str, str, str], float]  # Seconds by place, function and what that calls.
+_is_users = functools.lru_cache(1024)(places.is_users)
+_name = functools.lru_cache(1024)(places.name)
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.reading: dict[int, Tally] = {}  # By thread, while it is inside a fetch.
+        self.used = 0.0
+        self.crowd = 1.0  # Workers for each core. Together they look no more often for being many.
+        self.looks = self.native_id = 0
+        self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def start(self) -> None:
+        """`threading` would show the thread to the script."""
+        if self.running.acquire(False):
+            self.stay.acquire(False)
+            _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        """Before a fork, which is safest without threads."""
+        if self.running.locked() and self.stay.locked():
+            self.stay.release()
+            if self.running.acquire(timeout=0.1):
+                self.running.release()
+
+    def _run(self) -> None:
+        last, self.native_id = time.time(), _thread.get_native_id()
+        with guard:
+            while self.reading or last < self.used + IDLE_S:
+                self.looks += 1
+                if self.stay.acquire(timeout=PAUSE_S * self.crowd * min(10, 1 + self.looks / 300)):
+                    break
+                if self.reading and not self._look(last):
+                    break
+                last = time.time()
+            self.running.release()  # After a fault it stays held, and no thread starts again.
+
+    def _look(self, since: float) -> bool:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(PROMPT_S)
+        prompt = sys.getswitchinterval()
+        try:
+            # Multiples of the golden ratio spread evenly, and leave the script's generators alone.
+            if self.stay.acquire(timeout=self.looks * 0.618034 % 1 * SHIFT_S):
+                return False
+            for thread, tally in self.reading.copy().items():
+                if (key := _blame(_stack(thread))) and len(tally) < MOST_LINES:
+                    tally[key] = tally.get(key, 0) + time.time() - since
+            return True
+        finally:
+            if sys.getswitchinterval() == prompt:
+                sys.setswitchinterval(usual + 1e-9)  # It is cut to whole microseconds.
+
+
+sampler = Sampler()
+
+
+def install() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=sampler.stop, after_in_child=lambda: Sampler.__init__(sampler))
+
+
+def _stack(thread: int) -> list[tuple[CodeType, int | None]]:
+    """Another thread's code and lines, innermost first, read without running a line of Python.
+
+    If that thread ran on meanwhile, Python 3.11 could hand out a frame that has been freed. A
+    garbage collection would let it run. So the walk is one call, made of built-in parts.
+    """
+    top = map(methodcaller("get", thread), islice(iter(sys._current_frames, None), 1))
+    frames: Any = accumulate(chain(top, repeat("f_back")), getattr)
+    found: list[tuple[CodeType, int | None]] = []
+    lines = map(attrgetter("f_code", "f_lineno"), takewhile(bool, frames))
+    walk: Callable[[], None] = functools.partial(found.extend, lines)
+    list(map(methodcaller("__call__"), [gc.disable, walk, gc.enable] if gc.isenabled() else [walk]))
+    return found
+
+
+def _blame(whole: list[tuple[CodeType, int | None]]) -> tuple[str, str, str] | None:
+    """The innermost line of the user's inside the fetch, or else the outermost of a library's."""
+    inside = list(takewhile(lambda one: not one[0].co_filename.endswith(_FETCH), whole))
+    own_work = [code.co_name for code, _ in inside if code.co_filename.startswith(_PROBE)]
+    stack = [
+        (code, line or code.co_firstlineno)
+        for code, line in inside
+        if not code.co_filename.startswith(_PROBE)
+    ]
+    if len(inside) == len(whole) or not stack or "fingerprint" in own_work:
+        return None
+    own = (spot for spot, (code, _) in enumerate(stack) if _is_users(code.co_filename))
+    spot = next(own, len(stack) - 1)
+    names = [getattr(code, "co_qualname", code.co_name) for code, _ in stack]
+    function = next((name for name in names[spot:] if not name.endswith(">")), names[spot])
+    called = [name for name in names[:spot] if not name.endswith(">")]
+    # A pipeline of transforms is one line of the user's. The class that is at work says more.
+    transforms = [name for name in called if name.endswith((".forward", ".__call__"))]
+    calls = transforms[0].rpartition(".")[0] if transforms else "".join(called[-1:])
+    code, line = stack[spot]
+    return _name(code.co_filename, line), function.rpartition("<locals>.")[2], calls
+
+
+def most(tally: Tally) -> list[events.Line]:
+    """The lines that took most. The rest are summed under an empty place."""
+    lines = sorted(((*key, round(s, 4)) for key, s in tally.copy().items()), key=lambda x: -x[3])
+    rest = sum(seconds for *_, seconds in lines[12:])
+    return lines[:12] + ([("", "", "", round(rest, 4))] if rest else [])

@@ -96,7 +96,7 @@ class Experiment:
     )
     timeout_s: float = _setting(600.0, "Seconds after which the run is stopped.")
     label: str = _setting("", "Your own name for the run, shown in tables and plots.")
-    step_s: float = _setting(
+    sleep_s: float = _setting(
         0.0, "Above 0, each step sleeps this long, as if a GPU did the model's work.", least=0
     )
     latency_s: float = _setting(0.0, "The wait for storage, for each of the photos.", least=0)

@@ -56,20 +56,19 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture
 def watch(libraries, monkeypatch):
-    def watch(before, during, uuid="GPU-0", driver="new"):
+    def watch(before, during, uuid="GPU-0", driver="new", more=""):
         monkeypatch.setenv("FAKE_NVML", str(Path("state").absolute()))
         monkeypatch.setattr(
             pynvml, "nvmlLib", ctypes.CDLL(libraries / driver / "libnvidia-ml.so.1")
         )
         monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         Path("state").write_text(before)
-        return labkit.watch([sys.executable, write("job.py", JOB), during, uuid])
+        return labkit.watch([sys.executable, write("job.py", JOB + more), during, uuid])
 
     return watch
 
 
 IDLE = f"0 0 0 1 {100 * MIB} 0"
-pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize(
@@ -93,6 +92,19 @@ def test_memory_is_joined_to_the_process_and_the_context_told_from_tensors(
         == 520
     )
     assert results.gpus[["device", "tensor_mib", "context_mib"]].values.tolist() == [[0, 20, 500]]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_gpu_job_is_told_how_busy_its_gpu_was_and_to_pin(watch, pinned):
+    loop = f"""
+    import torch
+    for batch in torch.utils.data.DataLoader(range(30), pin_memory={pinned}):
+        time.sleep(0.05)
+    """
+    results = watch(IDLE, f"0 0 0 1 {900 * MIB} 1 PID {520 * MIB} 0", more=loop)
+    assert results.value("gpu_busy_share") == pytest.approx(0.3)
+    assert "gpu_busy_share" in repr(results)
+    assert list(results.findings["code"]) == ([] if pinned else ["unpinned-batches"])
 
 
 def test_cuda_device_0_may_be_another_device_of_nvml(watch, monkeypatch):

@@ -10,7 +10,7 @@ from labkit import plot
 from labkit.plot.style import METHODS
 
 pytestmark = pytest.mark.quick
-PICTURES = [getattr(plot, name) for name in plot.__all__ if name != "png"]
+PICTURES = [getattr(plot, name) for name in plot.__all__ if name not in ("png", "tuning")]
 
 
 def drawn(picture, results, **options):

@@ -1,9 +1,10 @@
-"""Predicts a job's memory and time to first batch from three small pilot runs.
+"""Predicts a job's memory and time to first batch from three small pilots or one watched run.
 
 The pilots have at most a tenth of the samples, 2 ranks and 2 workers. docs/measuring.md has the
 model and its limits.
 """
 
+import functools
 import statistics
 import textwrap
 from collections.abc import Callable
@@ -13,18 +14,17 @@ import numpy as np
 import pandas as pd
 
 from labkit.analysis.results import Results
+from labkit.api import scaling
 from labkit.api.run import run
 from labkit.api.steps import given
 from labkit.errors import (
     InvalidValue,
     LaunchError,
 )
-from labkit.experiment import Experiment
+from labkit.experiment import Experiment, parse
 from labkit.launch import limits
 from labkit.text import counted
 from labkit.views import html
-
-PIPE_BYTES = 65536  # A larger pickle blocks the rank, so that workers start one by one.
 
 
 class Forecast(pd.Series):
@@ -53,9 +53,23 @@ class Forecast(pd.Series):
         return html.pre(repr(self))
 
 
-def forecast(experiment: Experiment, *, run: Callable[[Experiment], Results] = run) -> Forecast:
-    """Predict `total_pss_mib`, `peak_mib` and `first_batch_s` without running the experiment."""
-    e = given(experiment)
+def forecast(
+    experiment: Experiment | Results,
+    *,
+    ranks: int | None = None,
+    num_workers: int | None = None,
+    prefetch_factor: int | None = None,
+    run: Callable[[Experiment], Results] = run,
+) -> Forecast:
+    """Predict `total_pss_mib`, `peak_mib` and `first_batch_s` without running the job at that size.
+
+    It takes an experiment, or a run that you have watched. The keywords change either.
+    """
+    asked = {"ranks": ranks, "num_workers": num_workers, "prefetch_factor": prefetch_factor}
+    changes = {name: parse(name, value) for name, value in asked.items() if value is not None}
+    if isinstance(experiment, Results):
+        return Forecast(scaling.from_run(experiment, changes))
+    e = given(experiment, " or the results of labkit.watch or labkit.run").replace(**changes)
     if e.samples < 1000:
         raise InvalidValue(f"samples={e.samples} is too few for pilots of a tenth. Just run it.")
     if e.feed == "producer":
@@ -95,27 +109,16 @@ def forecast(experiment: Experiment, *, run: Callable[[Experiment], Results] = r
     return Forecast({**figures, "extrapolated": " ".join([*notes, *pilots[0].notes])})
 
 
-def _parts(pilot: Results) -> "np.ndarray":
-    """MiB held once per machine, by each rank, and by each worker."""
-    processes = pilot.processes[pilot.processes["in_total"]]
-    ranks, workers = pilot.value("ranks"), pilot.value("num_workers")
-    worker = pilot.value("worker_private_anon_mib") if workers else 0
-    family = processes.loc[processes["rank"].notna(), "heap_pss_mib"].sum()
-    return np.array(
-        [pilot.value("total_pss_mib") - family, family / ranks - workers * worker, worker]
-    )
-
-
 def _memory(e: Experiment, pilots: list[Results]) -> dict[str, Any]:
     total, spread = np.nan, np.nan
     formula = pilots[0].why_missing("total_pss_mib")
     if formula is None:
-        large, small = _parts(pilots[0]), _parts(pilots[1])
+        large, small = scaling.parts(pilots[0]), scaling.parts(pilots[1])
         most, least = (pilot.value("samples") for pilot in pilots[:2])
         per_sample = np.maximum(0, (large - small) / (most - least))
         fixed = large - per_sample * most
         if len(pilots) > 2 and pilots[0].summary["start_method_used"].iloc[0] == "fork":
-            alone = (_parts(pilots[2])[2] - fixed[2]) / most
+            alone = (scaling.parts(pilots[2])[2] - fixed[2]) / most
             readers = int(pilots[2].value("ranks"))
             per_sample[2] *= _fewer_pages(
                 alone, per_sample[2], readers, e.world_size * e.num_workers
@@ -185,11 +188,7 @@ def _starts(e: Experiment, pilots: list[Results], cores: int) -> tuple[float, st
         per_sample = (figures[0] - figures[1]) / (piloted - pilots[1].value("samples"))
         return figures[0] + max(0, per_sample) * (e.samples - piloted)
 
-    def turns(ranks: float, workers: float, size: float) -> float:
-        """How many starts follow one another: because of the pipe, or for want of cores."""
-        if method == "fork" or size > PIPE_BYTES:
-            return workers * max(1, ranks / cores)
-        return max(1, ranks * workers / cores)
+    turns = functools.partial(scaling.turns, method, cores)
 
     sizes = [pilot.summary["pickle_bytes"].fillna(0).iloc[0] for pilot in pilots]
     moving = (first.workers["pickle_s"] + first.workers["unpickle_s"]).median()

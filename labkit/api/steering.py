@@ -85,7 +85,8 @@ class Steering:
         if self._trying and (trial.peak_mib or 0) > search.limit_mib:
             trial.failure = f"It outgrew the limit, at {trial.peak_mib:,.0f} MiB."
         if trial.failure or self._enough(recorder):
-            self.conclude()
+            self._conclude()
+            self._send()
             return self.finished or any(one.kind == "error" and one.stuck for one in own)
         # A stream's new workers come with its next pass, unless starting again is quicker.
         patience = max(self.launch_s, 1) if self.since < self.pass_ended + self.launch_s else 0
@@ -106,12 +107,12 @@ class Steering:
             elif self.trial.speed is None and marks and self.search.trials:
                 self.trial.failure = "The script ended before it could be timed."
             if self.trial.failure or self.trial.speed:
-                self.conclude()
+                self._conclude()
                 return not self.finished
         return False
 
-    def conclude(self) -> None:
-        """Keep the present trial, and order the next."""
+    def _conclude(self) -> None:
+        """Keep the present trial, and choose the next."""
         assert self.search and self.trial
         done = self.trial
         self.search.trials.append(done)
@@ -121,7 +122,6 @@ class Steering:
         if self.trial is not None:
             self.tell(self.trial)
             self.number += self.trial.settings != done.settings
-            self._send()
 
     def _send(self) -> None:
         order: dict[str, Any] = {}

@@ -116,7 +116,11 @@ def _job(target: Any, step: Any, grace: float) -> Iterator[Job]:
                 "step=0.05 for that many seconds, or give a function that takes a batch."
             )
         if step is not None and not callable(step):
-            experiment = experiment.replace(step_s=step)
+            if not (isinstance(step, numbers.Real) and 0 <= float(step) < math.inf):
+                raise InvalidValue(
+                    f"step={step!r} is not valid. Use seconds from 0, or a function."
+                )
+            experiment = experiment.replace(sleep_s=step)
         elif step is not None and not experiment.has_own_loader:
             raise InvalidType("Only a DataLoader takes a function as step=. Give seconds instead.")
         endless = experiment.replace(epochs=10**9, read_s=0)

@@ -35,7 +35,7 @@ def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
             backend, store=dist.FileStore(store, e.ranks), rank=rank, world_size=e.ranks
         )
     torch.manual_seed(0)
-    if e.has_own_loader or e.step_s:
+    if e.has_own_loader or e.sleep_s:
         without_a_model(rank, e, queues)
     else:
         with_a_model(rank, e, queues)
@@ -54,8 +54,8 @@ def without_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
         for batch in loading.for_a_while(loader, e.read_s):
             if step:
                 step(batch)
-            if e.step_s:
-                time.sleep(e.step_s)
+            if e.sleep_s:
+                time.sleep(e.sleep_s)
 
 
 def loader_of(rank: int, e: Experiment, queues: list[Any]) -> Any:

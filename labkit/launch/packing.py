@@ -6,6 +6,7 @@ cloudpickle sends what cells define by value. The loader itself is neither chang
 import copy
 import io
 import json
+import marshal
 import mmap
 import os
 import pickle
@@ -89,8 +90,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise TypeError("an open file belongs to one process")
         if kind is types.CodeType:
-            named = value.replace(co_filename=_cell_name(value.co_filename))
-            return self.dispatch_table[kind](named)
+            return marshal.loads, (marshal.dumps(_with_cell_names(value)),)
         if kind in (np.ndarray, np.memmap) and (reduced := _array(value)):
             return reduced
         if kind is torch.Tensor and _is_plain(value):
@@ -122,9 +122,12 @@ def _array(array: Any) -> Any:
     return array.__reduce__() if array.nbytes < 2**16 else None
 
 
-def _cell_name(file: str) -> str:
+def _with_cell_names(code: types.CodeType) -> types.CodeType:
+    """Its lines are then named as in a traceback. cloudpickle would leave the file out."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return " ".join(shell and shell.compile.format_code_name(file) or [file])
+    name = shell and shell.compile.format_code_name(code.co_filename) or [code.co_filename]
+    inner = (_with_cell_names(c) if type(c) is types.CodeType else c for c in code.co_consts)
+    return code.replace(co_filename=" ".join(name), co_consts=tuple(inner))
 
 
 def _refusal(pickler: _Pickler, loader: Any, step: Any, error: Exception) -> str:

@@ -52,6 +52,7 @@ class Recorder:
         self._under_way = False
         self._progress: dict[int, BinaryIO] = {}
         self._bytes = 0
+        self._least_free = host.system.free_shared_memory_mib() or 0
 
     def step(self, root: psutil.Process) -> None:
         if "incomplete" in self.run.meta:
@@ -62,7 +63,7 @@ class Recorder:
         with self._carefully():
             self._read_events()
             self._serve_holds(root)
-            if time.time() >= self._next_sample:
+            if time.time() >= self._next_sample or self._queues_grew():
                 self._sample(root)
                 self._collect_progress([pid for pid in self._progress if not pid_alive(pid)])
 
@@ -105,6 +106,15 @@ class Recorder:
             if not self.run.watched:
                 raise
             self.stop(f"labkit failed ({traceback.format_exc().splitlines()[-1]})")
+
+    def _queues_grew(self) -> bool:
+        """Readings may be seconds apart, and would miss the moment at which the queues are full."""
+        free = host.system.free_shared_memory_mib()
+        if free is None or not self.run.memory or time.time() < self.run.memory[-1]["t"] + 0.3:
+            return False
+        if grew := self._least_free - free > max(32, self.total_mib / 20):
+            self._least_free = free
+        return grew
 
     def _why_not_written(self, error: OSError | None = None) -> str:
         temporary = "labkit's folder in TMPDIR"

@@ -70,7 +70,7 @@ def tuning(tuning: Outcome, ax: Axes | None = None) -> Axes:
             own = {one: value for one, value in values.items() if one[1:] == kind}
             name = str(Settings(0, *kind)).partition(", ")[2].replace(", ", ",\n")
             look: dict[str, Any] = {
-                "color": style.OTHERS[(3 + spot) % 6],
+                "color": style.OTHERS[(3, 0, 1, 2, 5)[spot % 5]],
                 "marker": "osD^vP"[spot % 6],
             }
             label = name or "other settings\nat their defaults"
@@ -94,7 +94,7 @@ def tuning(tuning: Outcome, ax: Axes | None = None) -> Axes:
         Results(),
         "",
         "Workers per rank (num_workers)",
-        "Memory with\u00a0full\u00a0queues\u00a0(MiB)",
+        "Memory (MiB)",
     )
     return ax
 

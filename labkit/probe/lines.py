@@ -1,8 +1,8 @@
 """Which lines take a loader's time. A thread looks, now and then, at those that are reading.
 
 It needs the GIL to look, and a thread that computes gives that up after 5 ms or at its next call
-into NumPy or torch, whichever comes first. Such calls would get all the blame. So for each look
-the thread first has the GIL handed over promptly, and then sleeps for a further, uneven moment.
+into NumPy or torch, whichever comes first. Such calls would get all the blame. So the thread wakes
+before each look is due, has the GIL handed over promptly, and sleeps for the rest of the time.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import Any
 from . import events, places
 from .log import guard
 
-PAUSE_S, SHIFT_S, PROMPT_S = 0.01, 0.005, 0.00005
+PAUSE_S, EARLY_S, PROMPT_S = 0.008, 0.006, 0.00005
 IDLE_S = 1.0  # The thread ends when nothing has been read for this long.
 MOST_LINES = 200
 _FETCH = os.path.join("torch", "utils", "data", "_utils", "fetch.py")
@@ -59,24 +59,27 @@ class Sampler:
         with guard:
             while self.reading or last < self.used + IDLE_S:
                 self.looks += 1
-                if self.stay.acquire(timeout=PAUSE_S * self.crowd * min(10, 1 + self.looks / 300)):
+                # Multiples of the golden ratio spread evenly, and leave the script's generators alone.
+                uneven = 0.5 + self.looks * 0.618034 % 1
+                pause_s = uneven * PAUSE_S * self.crowd * min(10, 1 + self.looks / 300)
+                due = time.time() + EARLY_S + pause_s
+                if self.stay.acquire(timeout=pause_s):
                     break
-                if self.reading and not self._look(last):
+                if self.reading and not self._look(due, EARLY_S + pause_s):
                     break
                 last = time.time()
             self.running.release()  # After a fault it stays held, and no thread starts again.
 
-    def _look(self, since: float) -> bool:
+    def _look(self, due: float, stands_for_s: float) -> bool:
         usual = sys.getswitchinterval()
         sys.setswitchinterval(PROMPT_S)
         prompt = sys.getswitchinterval()
         try:
-            # Multiples of the golden ratio spread evenly, and leave the script's generators alone.
-            if self.stay.acquire(timeout=self.looks * 0.618034 % 1 * SHIFT_S):
+            if self.stay.acquire(timeout=min(EARLY_S, max(0.0002, due - time.time()))):
                 return False
             for thread, tally in self.reading.copy().items():
                 if (key := _blame(_stack(thread))) and len(tally) < MOST_LINES:
-                    tally[key] = tally.get(key, 0) + time.time() - since
+                    tally[key] = tally.get(key, 0) + stands_for_s
             return True
         finally:
             if sys.getswitchinterval() == prompt:

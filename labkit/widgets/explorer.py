@@ -25,7 +25,7 @@ from labkit.widgets import keep_in_order
 from labkit.widgets.controls import Controls, look, row
 
 COMMON = ("num_workers", "start_method", "ranks", "launcher", "dataset", "samples")
-FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "step_s")
+FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "sleep_s")
 Picture = Callable[..., Any]
 
 

@@ -137,8 +137,10 @@ def workers_on_one_core(evidence: Evidence) -> Iterator[Found]:
 )
 def prefetch_memory(evidence: Evidence) -> Iterator[Found]:
     """A deep queue is of use only where it bridges batches that are slow to read."""
+    nodes = evidence.trace.samples_by_node.values()
+    queued = sum(max(sample.get("queued", 0) for sample in own) for own in nodes)
     for copies in evidence.loaders():
-        loader, queued = copies[0], evidence.summary.measures.queued_mib or 0
+        loader = copies[0]
         pace, effort, depth = evidence.pace(loader), evidence.effort(loader), loader.prefetch_factor
         if not (depth and loader.batch_mib and pace and effort):
             continue

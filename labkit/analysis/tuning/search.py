@@ -137,20 +137,26 @@ class Search:
             yield fitting[0]
         if self.on_gpu:
             yield choice._replace(pin_memory=True)
-        if leader == choice and leader.num_workers and speed.wait_share > 1 - CLOSE:
+        dear = speed.first_batch_s > 5  # A trial must then promise more.
+        if leader == choice and leader.num_workers and speed.wait_share > (0.2 if dear else 0.03):
             more = math.ceil(leader.num_workers / max(0.5, 1 - speed.wait_share))
             stalls = trial.keeps_up and speed.wait_share * speed.period_s > HANDOVER_S
-            if stalls:
+            if stalls and not speed.whole_passes:
                 yield leader._replace(prefetch_factor=min(DEEPEST, 2 * leader.prefetch_factor))
             if (stalls or not trial.keeps_up) and not self.cores_are_full(trial):
                 yield fitting.get(min(more, max(fitting)), leader)
         if (self.memory_mib(choice) or 0) > self.limit_mib:
             yield choice._replace(num_workers=choice.num_workers // 2, prefetch_factor=1)
-        # Where the model asked for more than helped, halve the gap to what is known to be too few.
-        fewer = [one.num_workers for one in self.usable() if one.num_workers < choice.num_workers]
-        middle = (max(fewer, default=0) + choice.num_workers + 1) // 2
-        if not trial.keeps_up and speed.wait_share > 0.2 and middle <= 0.75 * choice.num_workers:
+        # Workers that slow each other down may be too many. Halve the gap to what was too few.
+        fewer = max((one for one in self.usable() if one[0] < choice[0]), default=Settings(0))
+        middle = (fewer.num_workers + choice.num_workers + 1) // 2
+        crowded = not self.speeds(fewer) or self._read_s(choice) > 1.25 * self._read_s(fewer)
+        if crowded and not self.latest(choice)[0].keeps_up and middle <= 0.75 * choice.num_workers:
             yield choice._replace(num_workers=middle)
+
+    def _read_s(self, settings: Settings) -> float:
+        effort = self.latest(settings)[0].effort
+        return effort.seconds / effort.batches if effort else 0
 
     def latest(self, settings: Settings) -> tuple[Trial, Speed]:
         return [(trial, trial.speed) for trial in self.of(settings) if trial.speed][-1]

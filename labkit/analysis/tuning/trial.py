@@ -173,7 +173,7 @@ def add_memory(trial: Trial, samples: Iterable[Sample], workers: set[int]) -> No
     if totals:
         trial.peak_mib, trial.queued_mib = max(totals)
         trial.worker_mib = statistics.median(sizes) if sizes else None
-        rest = max(total - queued for total, queued in totals)
+        rest = statistics.median_high(total - queued for total, queued in totals)
         trial.full_mib = max(trial.peak_mib, rest + queues_mib(trial, trial.settings))
 
 

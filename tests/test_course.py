@@ -133,13 +133,15 @@ def test_copying_the_lessons_keeps_a_learners_work(tmp_path):
     Path("02_reading_memory.ipynb").unlink()
     workspace.copy_lessons(tmp_path)
     assert Path("01_start_methods.ipynb").read_text() == "mine"
-    assert len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 9
+    assert (
+        len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 10
+    )
 
 
 def test_the_handout_is_one_file_that_needs_no_network():
     assert call([*LABKIT, "handout"]).returncode == 0
     html = Path("handout.html").read_text()
-    assert html.count("<section") == 10
+    assert html.count("<section") == 11
     assert html.count('src="data:image/png') == html.count("src=") > 30
     assert not re.search(r"<(script|link)|@import", html)
     assert set(re.findall(r'<a href="#(\w+)"', html)) == set(

@@ -9,9 +9,15 @@ from pathlib import Path
 
 import pytest
 from helpers import LABKIT, full, torchrun, wait_for, write
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import labkit
+from labkit.analysis.tables.waiting import Effort
+from labkit.analysis.tuning.search import Search
+from labkit.analysis.tuning.trial import Settings, Speed, Trial
+from labkit.probe import events
 
 SCRIPT = """
 import json, os, signal, sys, time
@@ -253,3 +259,47 @@ def test_a_script_with_nothing_to_tune_is_told_why(source, message):
 def test_bad_input_is_refused_before_anything_starts(target, options, message):
     with pytest.raises(labkit.LabkitError, match=message):
         labkit.tune(target, **options)
+
+
+def searched(period_s, on_gpu=False, served=64, **today):
+    """A search over made-up trials, in which reading a batch takes 0.1 s of I/O."""
+    about = events.Tunable(
+        "", None, Settings(**today)._asdict(), False, None, False, False, [], None
+    )
+    search = Search(about, cores=16, limit_mib=1e6, shared_mib=None, on_gpu=on_gpu)
+    trial = Trial(search.today)
+    while trial:
+        step_s, whole_s = period_s(trial.settings)
+        trial.speed = Speed(1 / whole_s, 0, 1, 5, step_s, 1 - step_s / whole_s, 0, 1, 0.1, False)
+        read_s = 0.1 * max(1, trial.settings.num_workers / served)
+        trial.effort = Effort(10, 10 * read_s, 0, 0, read_s, 0, 0)
+        search.trials.append(trial)
+        trial = search.next()
+    return search
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("pinned_s", "chosen"), [(0.01, Settings(10, pin_memory=True)), (0.02, Settings(5))]
+)
+def test_on_a_gpu_pinning_is_chosen_only_if_it_pays_and_then_gets_its_workers(pinned_s, chosen):
+    def period_s(settings):
+        step_s = pinned_s if settings.pin_memory else 0.02
+        workers = settings.num_workers
+        return step_s, max(step_s, 0.1 / workers) if workers else step_s + 0.1
+
+    assert searched(period_s, on_gpu=True, num_workers=2).choice() == chosen
+
+
+@pytest.mark.quick
+@given(today=st.integers(0, 64), most=st.integers(1, 30), step_s=st.floats(0.003, 0.3))
+def test_the_search_ends_near_the_best_also_where_storage_serves_only_some(today, most, step_s):
+    def period_s(settings):
+        workers = min(most, settings.num_workers)
+        return step_s, max(step_s, 0.1 / workers) if workers else step_s + 0.1
+
+    search = searched(period_s, served=most, num_workers=today)
+    best_s = period_s(Settings(64))[1]
+    assert period_s(search.choice())[1] <= best_s / 0.95
+    needed = min(n for n in range(65) if period_s(Settings(n))[1] <= best_s / 0.97)
+    assert search.choice().num_workers <= 1.5 * needed + 1

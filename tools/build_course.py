@@ -93,12 +93,18 @@ def save_solution(stem: str, executed: nbformat.NotebookNode) -> None:
 
 
 def draw_headline() -> None:
-    """The README's picture: the two plots of lesson 1's sweep on the machine with a GPU."""
+    """The README's pictures, from the recordings of lessons 1 and 9."""
     results = labkit.recorded("start-methods", "gpu", "many-workers")
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     labkit.plot.memory_per_worker(results, figure.add_subplot(121))
     labkit.plot.startup_time(results, figure.add_subplot(122))
     figure.savefig(NOTEBOOKS.parent / "docs" / "headline.png", dpi=90)
+    figure = Figure(figsize=(13, 4), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[4, 3])
+    photos = labkit.recorded("how-many-workers", step="more-workers").where(num_workers=2)
+    labkit.plot.steps(photos, left, count=12)
+    labkit.plot.speed(labkit.recorded("how-many-workers", "gpu", "resnet"), right)
+    figure.savefig(NOTEBOOKS.parent / "docs" / "workers.png", dpi=90)
 
 
 if __name__ == "__main__":

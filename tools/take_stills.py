@@ -1,5 +1,6 @@
-"""Photographs each lesson's explorer after a run. Then run `build_course.py --text`."""
+"""Photographs the explorers of the numbered lessons, or of all. Then run `build_course.py --text`."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from playwright.sync_api import expect
 
 # The start methods that a lesson's picture sweeps. The others show what Run gives.
 SWEEPS = dict.fromkeys(("01", "02", "03", "05"), "fork, spawn")
-SWEEPS |= {"00": "fork, spawn, forkserver", "07": "fork"}
+SWEEPS |= {"00": "fork, spawn, forkserver", "07": "fork", "09": "fork"}
 
 with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder, LABKIT_RECORDED="1") as (page, _):
     STILLS.mkdir(exist_ok=True)
     marker = "labkit.doctor()"
-    for stem in STEMS:
+    for stem in (stem for stem in STEMS if stem.startswith(tuple(sys.argv[1:]) or "")):
         # The lesson's own cells, on its recording, make the settings that the explorer starts from.
         cells = [cell for cell in make(stem, "solution").cells if cell.cell_type == "code"]
         before = (

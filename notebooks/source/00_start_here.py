@@ -184,4 +184,5 @@ explorer
 # Windows has no fork. macOS and Windows do not report PSS. Your seconds will differ from your
 # neighbour's, so compare ratios.
 #
-# Next: [1. Why does `iter(loader)` take minutes?](01_start_methods.ipynb)
+# Next: [9. How many workers should I use?](09_how_many_workers.ipynb), which needs only this lesson,
+# or [1. Why does `iter(loader)` take minutes?](01_start_methods.ipynb)

@@ -258,8 +258,8 @@ labkit.watch(command, seconds=120) if command else "Set `command` to watch a scr
 #
 # ## Explore
 #
-# To try settings on your own dataset, open **More settings** and fill in **own dataset** as
-# `path/file.py:Name`. labkit calls `Name(samples)`.
+# To try settings on a `DataLoader` of your own, call `labkit.explorer(loader)`.
+# [Lesson 9](09_how_many_workers.ipynb) shows how to find its slow line, and how to tune it.
 
 # %% tags=["explorer"]
 lab.explorer(labkit.Experiment(launcher="warm", samples=20_000))

@@ -1,5 +1,6 @@
 """Chooses the next trial from those so far. A model says where to look, and only measurements decide."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from labkit.probe import events
 
 CLOSE = 0.97  # A speed within this of the fastest is as good.
 MOST_TRIALS, MOST_REPEATS, MOST_WORKERS, DEEPEST = 16, 6, 64, 16
+DEAR_S = 5  # Where workers take this long to start, a trial must promise more.
 HANDOVER_S = 0.005  # Taking a finished batch from a worker can take this long.
 
 
@@ -75,10 +77,12 @@ class Search:
         pair = [self.choice(), self.today]
         if pair[0] == pair[1] or len(again) >= MOST_REPEATS:
             return None
-        # Those whose workers are running go first. If the machine's pace has changed, both go twice.
+        # Those whose workers are running go first. Both go twice if the machine's pace has changed,
+        # or if the cores set it, since other programs then do too.
         pair.sort(key=lambda one: one != self.trials[-1].settings)
         rates = [[speed.samples_per_s for speed in self.speeds(one)] for one in pair]
-        wanted = 2 if any(min(own) < 0.88 * max(own) for own in rates) else 1
+        changed = any(min(own) < 0.88 * max(own) for own in rates)
+        wanted = 2 if changed or self.cores_are_full(self.latest(self.choice())[0]) else 1
         counts = {one: sum(trial.settings == one for trial in again) for one in pair}
         due = min(pair, key=lambda one: counts[one])
         return Trial(due, confirms=True) if counts[due] < wanted else None
@@ -113,46 +117,70 @@ class Search:
         more = near.ranks * (settings.num_workers - near.settings.num_workers)
         rest = (near.full_mib or 0) - queues_mib(near, near.settings)
         needed = rest + more * (near.worker_mib or near.batch_mib) + queued
-        smaller = (
-            settings < self.choice() and (self.memory_mib(self.choice()) or 0) > self.limit_mib
+        smaller = all(
+            settings < one.settings and (one.full_mib or 0) > self.limit_mib for one in known
         )
         return (needed <= self.limit_mib or smaller) and queued <= (self.shared_mib or math.inf)
 
     def _ideas(self) -> Iterator[Settings]:
         """The most promising first."""
         leader, choice = max(self.usable(), key=self.rate), self.choice()
-        trial, speed = self.latest(leader)
-        depth = leader.prefetch_factor if len(self.trials) > 1 else 2
-        base = leader._replace(prefetch_factor=max(2, depth), persistent_workers=self._keeps())
-        counts = range(1, self.most_workers() + 1)
-        fitting = {0: Settings(0, pin_memory=base.pin_memory)}
-        fitting |= {n: one for n in counts if (one := self._fitted(base, n))}
-        periods = {n: self._period_s(leader, n) for n in fitting if self._allowed(fitting[n])}
-        quickest = min(periods.values(), default=0)
-        for tolerance in (0.98, 0.95):  # The second may save a worker.
-            enough = min((n for n in periods if quickest >= tolerance * periods[n]), default=0)
-            if tolerance == 0.98 or (enough < choice.num_workers and speed.first_batch_s < 5):
-                yield fitting[enough]
-        if self._period_s(leader, 0) < speed.period_s / 0.9:
-            yield fitting[0]
+        yield from self._modelled(leader)
+        yield from self._modelled(choice)
         if self.on_gpu:
-            yield choice._replace(pin_memory=True)
-        dear = speed.first_batch_s > 5  # A trial must then promise more.
-        if leader == choice and leader.num_workers and speed.wait_share > (0.2 if dear else 0.03):
-            more = math.ceil(leader.num_workers / max(0.5, 1 - speed.wait_share))
-            stalls = trial.keeps_up and speed.wait_share * speed.period_s > HANDOVER_S
-            if stalls and not speed.whole_passes:
-                yield leader._replace(prefetch_factor=min(DEEPEST, 2 * leader.prefetch_factor))
-            if (stalls or not trial.keeps_up) and not self.cores_are_full(trial):
-                yield fitting.get(min(more, max(fitting)), leader)
+            yield (pinned := choice._replace(pin_memory=True))
+            yield from (
+                self._modelled(pinned) if self.speeds(pinned) else ()
+            )  # Its step may be shorter.
+        if leader == choice and leader.num_workers:
+            yield from self._more(leader)
         if (self.memory_mib(choice) or 0) > self.limit_mib:
             yield choice._replace(num_workers=choice.num_workers // 2, prefetch_factor=1)
         # Workers that slow each other down may be too many. Halve the gap to what was too few.
         fewer = max((one for one in self.usable() if one[0] < choice[0]), default=Settings(0))
         middle = (fewer.num_workers + choice.num_workers + 1) // 2
         crowded = not self.speeds(fewer) or self._read_s(choice) > 1.25 * self._read_s(fewer)
-        if crowded and not self.latest(choice)[0].keeps_up and middle <= 0.75 * choice.num_workers:
+        if (
+            crowded
+            and self.latest(choice)[1].first_batch_s < DEAR_S
+            and middle <= 0.75 * choice.num_workers
+        ):
             yield choice._replace(num_workers=middle)
+
+    def _modelled(self, known: Settings) -> Iterator[Settings]:
+        """The fewest workers that the model, from one trial, expects to be quickest."""
+        speed, fitting = self.latest(known)[1], self._fitting(known)
+        periods = {n: self._period_s(known, n) for n in fitting if self._allowed(fitting[n])}
+        quickest = min(periods.values(), default=0)
+        for tolerance in (0.98, 0.95):  # The second may save a worker.
+            enough = min((n for n in periods if quickest >= tolerance * periods[n]), default=0)
+            saves = enough < self.choice().num_workers and speed.first_batch_s < DEAR_S
+            if tolerance == 0.98 or saves:
+                yield fitting[enough]
+        if self._period_s(known, 0) < speed.period_s / 0.9:
+            yield fitting[0]
+
+    def _more(self, known: Settings) -> Iterator[Settings]:
+        """For a wait that the model did not foresee."""
+        (trial, speed), fitting = self.latest(known), self._fitting(known)
+        if speed.wait_share <= (0.2 if speed.first_batch_s > DEAR_S else 1 - CLOSE):
+            return
+        stalls = trial.keeps_up and speed.wait_share * speed.period_s > HANDOVER_S
+        if stalls and not speed.whole_passes:
+            yield known._replace(prefetch_factor=min(DEEPEST, 2 * known.prefetch_factor))
+        if (stalls or not trial.keeps_up) and not self.cores_are_full(trial):
+            workers = math.ceil(known.num_workers / max(0.5, 1 - speed.wait_share))
+            yield fitting.get(min(workers, max(fitting)), known)
+
+    def _fitting(self, like: Settings) -> dict[int, Settings]:
+        """By number of workers, with shorter queues where memory asks for that."""
+        depth = max(2, like.prefetch_factor) if len(self.trials) > 1 else 2
+        base = like._replace(persistent_workers=self._keeps())
+        found = {0: Settings(0, pin_memory=like.pin_memory)}
+        for workers, factor in itertools.product(range(1, self.most_workers() + 1), (1, 2, depth)):
+            if self._fits(one := base._replace(num_workers=workers, prefetch_factor=factor)):
+                found[workers] = one
+        return found
 
     def _read_s(self, settings: Settings) -> float:
         effort = self.latest(settings)[0].effort
@@ -160,11 +188,6 @@ class Search:
 
     def latest(self, settings: Settings) -> tuple[Trial, Speed]:
         return [(trial, trial.speed) for trial in self.of(settings) if trial.speed][-1]
-
-    def _fitted(self, base: Settings, workers: int) -> Settings | None:
-        depths = dict.fromkeys((base.prefetch_factor, 2, 1))
-        options = (base._replace(num_workers=workers, prefetch_factor=depth) for depth in depths)
-        return next((one for one in options if self._fits(one)), None)
 
     def _keeps(self) -> bool:
         """Whether workers should persist: starting them takes over 3% of the quickest pass."""

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from labkit.course.checks import data, gpu, memory, speed, startup
+from labkit.course.checks import data, gpu, memory, speed, startup, waiting
 from labkit.course.checks.verdict import Judge, NotYet, Verdict
 from labkit.errors import InvalidValue, RunWarning, Unavailable
 from labkit.text import nearest
@@ -26,6 +26,8 @@ EXERCISES: dict[str, Judge] = {
     "no-workers": speed.no_workers,
     "script-start-up": data.script_start_up,
     "script-all-clear": data.script_all_clear,
+    "workers-needed": waiting.workers_needed,
+    "slow-line": waiting.slow_line,
 }
 
 

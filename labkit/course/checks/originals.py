@@ -1,5 +1,6 @@
 """The data that the dataset exercises start from. An answer must return the same samples."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -23,3 +24,15 @@ def Scaled(samples: int) -> Any:
 
 def Windows(samples: int) -> Any:
     return np.arange(samples)[:, None] + np.arange(8)
+
+
+class Reviews:
+    def __init__(self) -> None:
+        self.words = [f"word{number}" for number in range(20_000)]
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> Any:
+        time.sleep(0.002)
+        return np.array([self.words.index(f"word{(index + 977 * k) % 20_000}") for k in range(80)])

@@ -96,6 +96,7 @@ def test_the_photos_are_made_once_and_train_a_cnn_on_two_ranks(monkeypatch, tmp_
     assert remote.lines["share"][0] > 0.6
     assert 0.7 < remote.value("wait_share") < 0.95
     assert remote.epochs["batches"][0] < 8
+    assert remote.value("total_pss_mib") > 0
     assert len(made) == 128
     assert made == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.jpg")}
 

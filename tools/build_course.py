@@ -104,6 +104,7 @@ def draw_headline() -> None:
     photos = labkit.recorded("how-many-workers", step="more-workers").where(num_workers=2)
     labkit.plot.steps(photos, left, count=12)
     labkit.plot.speed(labkit.recorded("how-many-workers", "gpu", "resnet"), right)
+    right.set_title("A ResNet on a GPU", loc="left", size=15, weight="bold")
     figure.savefig(NOTEBOOKS.parent / "docs" / "workers.png", dpi=90)
 
 

@@ -73,7 +73,7 @@ def tuning(tuning: Outcome, ax: Axes | None = None) -> Axes:
                 "color": style.OTHERS[(3, 0, 1, 2, 5)[spot % 5]],
                 "marker": "osD^vP"[spot % 6],
             }
-            label = name or "other settings\nat their defaults"
+            label = name or ("default settings" if len({one[1:] for one in tried}) > 1 else "tried")
             panel.plot([one[0] for one in own], list(own.values()), ":", ms=8, label=label, **look)
         marks = [("today", [search.today], "s"), ("chosen", [search.choice()], "o")]
         for name, group, marker in [*marks, ("failed", list(failed), "x")]:

@@ -131,7 +131,7 @@ class Epoch:
             self._report(now, complete=complete and not self.resumed, ended=True)
             if self.followed.meter:
                 self.followed.meter.report()
-            if complete and measure:
+            if measure and (complete or (self.batches > 1 and not WATCHING)):
                 self.measure()
 
     def measure(self, last: bool = False) -> None:

@@ -20,20 +20,20 @@ job = labkit.Experiment(
     ranks=1,
     dataset="photos",
     samples=9_600,
-    batch_size=16,
-    sleep_s=0.02,
-    read_s=4,
+    batch_size=8,
+    sleep_s=0.01,
+    read_s=5,
 )
 
 # %% [markdown]
 # ## See the wait
 #
-# Training repeats two things. First it **reads** a batch. Here that means opening 16 JPEG files,
+# Training repeats two things. First it **reads** a batch. Here that means opening 8 JPEG files,
 # decoding them, and cropping each at random. Then it takes a **step**: it trains the model on that
 # batch.
 #
-# On a GPU, a step leaves the CPU's cores almost free. `sleep_s=0.02` imitates that: each step sleeps
-# for 20 ms. `read_s=4` ends the run after 4 seconds of batches.
+# On a GPU, a step leaves the CPU's cores almost free. `sleep_s=0.01` imitates that: each step sleeps
+# for 10 ms. `read_s=5` ends the run after 5 seconds of batches.
 #
 # With `num_workers=0`, the training process, or **rank**, does the reading itself.
 
@@ -79,11 +79,11 @@ labkit.plot.speed(more, left).set_title("The photos", loc="left", size=15, weigh
 labkit.plot.speed(resnet, right).set_title("A ResNet on a GPU", loc="left", size=15, weight="bold")
 
 speeds = more.summary.set_index("num_workers")["samples_per_s"]
-enough = speeds[speeds >= 0.9 * speeds.max()].index.min()
+enough = speeds[speeds >= 0.85 * speeds.max()].index.min()
 waits = more.where(num_workers=enough).value("wait_share")
 limit = "the cores" if waits > 0.25 else "the step itself"
 lab.say(
-    f"On the left, with {lab.cores} cores, `num_workers={enough}` comes within 10% of the best speed. "
+    f"On the left, with {lab.cores} cores, `num_workers={enough}` comes within 15% of the best speed. "
     f"Training then waits {waits:.0%} of its time, so the limit is {limit}."
 )
 
@@ -124,6 +124,7 @@ lab.say(f"On {lab.cores} cores, 16 workers gave {most / fewest:.1f} times the sp
 slow_steps = job.replace(num_workers=2, batch_size=32, sleep_s=0.3)
 deep = lab.sweep(slow_steps, prefetch_factor=[2, 12], step="prefetch")
 ax = labkit.plot.compare(deep, "queued_mib")
+ax.set_title("What the queues hold", loc="left", size=15, weight="bold")
 usual, deeper = (deep.where(prefetch_factor=n).value("samples_per_s") for n in (2, 12))
 lab.say(f"Samples per second: {usual:.0f} with `prefetch_factor=2`, and {deeper:.0f} with 12.")
 

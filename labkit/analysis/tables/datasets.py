@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from labkit.analysis.tables import rows
 from labkit.analysis.tables.trace import Trace
+from labkit.experiment import PACKED
 from labkit.probe import events
 from labkit.records.run import NODE
 
@@ -55,6 +56,8 @@ def loaders(trace: Trace) -> Iterator[rows.Loader]:
 
 def _where(loader: events.Loader, trace: Trace) -> str | None:
     """The line that built a loader, with its callers if other loaders come from that line too."""
+    if trace.meta["settings"].get("dataset", "").endswith(PACKED):
+        return "your DataLoader"
     if not loader.lines:
         return None
     first, *callers = loader.lines

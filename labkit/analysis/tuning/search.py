@@ -82,10 +82,11 @@ class Search:
         pair.sort(key=lambda one: one != self.trials[-1].settings)
         rates = [[speed.samples_per_s for speed in self.speeds(one)] for one in pair]
         changed = any(min(own) < 0.88 * max(own) for own in rates)
-        wanted = 2 if changed or self.cores_are_full(self.latest(self.choice())[0]) else 1
+        trial, speed = self.latest(self.choice())
+        twice = (changed or self.cores_are_full(trial)) and speed.first_batch_s < DEAR_S
         counts = {one: sum(trial.settings == one for trial in again) for one in pair}
         due = min(pair, key=lambda one: counts[one])
-        return Trial(due, confirms=True) if counts[due] < wanted else None
+        return Trial(due, confirms=True) if counts[due] < 1 + twice else None
 
     def most_workers(self) -> int:
         """More would share a file, or replay a stream. One worker shows whether a stream asks."""

@@ -88,7 +88,7 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         self.last, kind = value, type(value)
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
-            raise TypeError("an open file belongs to one process")
+            raise pickle.PicklingError("an open file belongs to one process")
         if kind is types.CodeType:
             return marshal.loads, (marshal.dumps(_with_cell_names(value)),)
         if kind in (np.ndarray, np.memmap) and (reduced := _array(value)):

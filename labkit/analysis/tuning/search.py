@@ -127,7 +127,6 @@ class Search:
         """The most promising first."""
         leader, choice = max(self.usable(), key=self.rate), self.choice()
         yield from self._modelled(leader)
-        yield from self._modelled(choice)
         if self.on_gpu:
             yield (pinned := choice._replace(pin_memory=True))
             yield from (
@@ -144,9 +143,10 @@ class Search:
         if (
             crowded
             and self.latest(choice)[1].first_batch_s < DEAR_S
-            and middle <= 0.75 * choice.num_workers
+            and middle <= 0.85 * choice.num_workers
         ):
             yield choice._replace(num_workers=middle)
+        yield from self._modelled(choice)
 
     def _modelled(self, known: Settings) -> Iterator[Settings]:
         """The fewest workers that the model, from one trial, expects to be quickest."""

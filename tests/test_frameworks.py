@@ -2,9 +2,10 @@
 
 import importlib.util
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import CASES, LABKIT, ROOT, call, full, isolated, only, problems
+from helpers import CASES, LABKIT, ROOT, call, full, isolated, only, problems, write
 
 import labkit
 
@@ -55,3 +56,48 @@ def test_a_faulty_job_has_its_one_problem_at_a_place_of_the_users(name):
 
 def test_a_stream_that_accelerate_deals_out_is_no_fault():
     assert watch("accelerate", ROOT / "tests/truths/dispatched_stream.py").findings.empty
+
+
+TUNED = """
+import sys, time, torch
+
+class Slow:
+    def __len__(self):
+        return 10**5
+    def __getitem__(self, index):
+        time.sleep(0.036)
+        return torch.tensor([float(index)])
+
+loader, layer = torch.utils.data.DataLoader(Slow(), 2), torch.nn.Linear(1, 1)
+
+def step(batch):
+    print(*batch.int().flatten().tolist(), file=open("seen", "a"))
+    time.sleep(0.02)
+    return layer(batch).mean() * 0
+
+if sys.argv[1] == "accelerate":
+    import accelerate
+    for batch in accelerate.Accelerator(cpu=True).prepare(loader):
+        step(batch).backward()
+else:
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            return step(batch)
+        def configure_optimizers(self):
+            return torch.optim.SGD(layer.parameters())
+
+    lightning.Trainer(accelerator="cpu", barebones=True).fit(Model(), loader)
+"""
+
+
+@pytest.mark.parametrize("package", ["lightning", "accelerate"])
+def test_a_frameworks_loader_is_tuned_in_one_launch(package):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"needs {package}")
+    tuning = labkit.tune([sys.executable, write("train.py", TUNED), package], seconds=200)
+    assert (tuning.unfinished, tuning.launches) == (None, 1)
+    assert tuning.best["num_workers"] >= 3
+    seen = list(map(int, Path("seen").read_text().split()))
+    assert seen == list(range(len(seen)))

@@ -156,6 +156,26 @@ def test_a_trial_that_fails_is_a_result_and_loses_no_batch():
 
 
 @full
+def test_what_the_scripts_own_signal_handler_raises_reaches_it():
+    top = "signal.signal(signal.SIGALRM, lambda *_: [][0])"
+    step = "len(multiprocessing.active_children()) and signal.setitimer(signal.ITIMER_REAL, 1e-3)"
+    parts = {"item": "get_worker_info() and time.sleep(0.3); return index"}
+    tuning = tune(top=f"import multiprocessing; {top}", step=step, **parts)
+    assert all(
+        "IndexError" in text for text in tuning.results.where(status="failed").summary["error"]
+    )
+    assert tuning.launches > 1
+
+
+def test_a_loader_with_an_iterator_of_its_own_is_refused_at_once():
+    top = "class DataLoader(DataLoader): _get_iterator = lambda self: super()._get_iterator()"
+    with pytest.raises(
+        labkit.LabkitError, match="train.py:34 cannot be tuned: .*iterator of its own"
+    ):
+        tune(top=top)
+
+
+@full
 def test_a_trial_that_kills_the_script_is_a_result_too():
     tuning = tune(top="ME = os.getpid()", item="return index if share()[1] < 2 else os.kill(ME, 9)")
     assert len(tuning.results.where(status="failed")) >= 1

@@ -144,7 +144,7 @@ class Steering:
             event = typed(record, kind, recorder.run.id) if kind and kind in _READ else None
             if isinstance(event, events.Tunable):
                 self.loaders.setdefault(event.key, event)
-                self.finished |= bool(event.refusal and "nodes" in event.refusal)
+                self.finished |= bool(event.refusal and self.search is None and self._wanted(event))
             elif isinstance(event, events.Mark):
                 self.marks[event.key, event.trial].append(event)
                 recorder.workers.update(event.workers)
@@ -162,12 +162,14 @@ class Steering:
         """Whether the present settings are other than the script's own."""
         return bool(self.trial and self.search and self.trial.settings != self.search.today)
 
+    def _wanted(self, loader: events.Tunable) -> bool:
+        return self.loader_at is None or f"/{loader.where}".endswith(f"/{self.loader_at}")
+
     def _note(self, mark: events.Mark) -> None:
         """The loader to tune is the first that is read for long. One that trains takes its place."""
         loader = self.loaders[mark.key]
-        named = self.loader_at is None or f"/{loader.where}".endswith(f"/{self.loader_at}")
         first = self.search is None or (mark.trains and not self.trains and not self.loader_at)
-        if named and first and mark.batches > events.PEEK_BATCHES:
+        if self._wanted(loader) and first and mark.batches > events.PEEK_BATCHES:
             self.trains = mark.trains
             if self.search is None or self.search.loader.key != mark.key:
                 self.search, self.number, self.since = self.begin(loader), 0, self.launched

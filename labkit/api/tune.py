@@ -31,7 +31,8 @@ from labkit.views.tuning import Tuning, progress_line
 
 FOR_REAL = (
     "Your command will run for real, and write what it usually writes: logs, checkpoints and all. "
-    "It may be started several times. It is stopped with SIGTERM, and has {:g} s to save its work."
+    "It may be started several times. It is stopped with SIGTERM, and has {:g} s to save its work. "
+    "Trials begin when it reads a DataLoader with gradients on. Ctrl-C gives the best so far."
 )
 
 

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from .events import Error, Event, ProbeFault
@@ -82,6 +82,11 @@ def lose(error: OSError) -> None:
         mailbox.write(LOST)
 
 
+def in_signal_handler(frames: list[tuple[FrameType, int]]) -> bool:
+    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    return any(frame.f_code in handlers for frame, _ in frames)
+
+
 class _Guard:
     """`with guard:` logs an exception of the probe's own making and lets the script go on."""
 
@@ -94,8 +99,7 @@ class _Guard:
         if not isinstance(error, Exception):
             return False
         frames = list(traceback.walk_tb(trace))
-        handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
-        if any(frame.f_code in handlers for frame, _ in frames):
+        if in_signal_handler(frames):
             return False  # The script's own signal handler raised it while the probe was running.
         frame, line = frames[-1]
         self.note(type(error).__name__, f"{os.path.basename(frame.f_code.co_filename)}:{line}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from . import errors, events, survey
 from .epoch import rows_in
 from .fetches import Meter
-from .log import emit, guard
+from .log import emit, guard, in_signal_handler
 from .stopwatch import Stopwatch
 from .walk import is_a, walk
 
@@ -193,9 +194,11 @@ class Switching:
         return bool(set(handles(self.loader)) - set(self.tuned.about.handles))
 
     def _give_up(self, error: Exception) -> bool:
-        """Go back to today's settings, unless the error came with those."""
-        tuned = self.tuned
-        if tuned.order["settings"] == tuned.about.settings:
+        """Go back to today's settings, unless the error came with those or is the script's own."""
+        tuned, frames = self.tuned, list(traceback.walk_tb(error.__traceback__))
+        sampling = any(frame.f_code is _Feed._numbered.__code__ for frame, _ in frames)
+        signalled = in_signal_handler(frames) and "DataLoader worker" not in str(error)
+        if sampling or signalled or tuned.order["settings"] == tuned.about.settings:
             return False
         with guard:
             emit(events.Obstacle(tuned.order["trial"], "error", errors.brief(error)))

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import events, fetches, register, survey
-from .hooks import wrap
+from .hooks import wrap, wrap_in_family
 from .log import SCRATCH, emit, guard
 from .register import MODULE
 from .switching import Switching, Tuned, handles
@@ -23,12 +23,12 @@ from .walk import is_a
 
 ORDERS = "orders"
 _tuned: weakref.WeakKeyDictionary[Any, Tuned | None] = weakref.WeakKeyDictionary()
-_long_passes: dict[str, list[int]] = {}
+_by_key: dict[str, tuple[list[int], list[str]]] = {}  # Its long passes, and its first open files.
 
 
 def install() -> None:
     wrap(MODULE, "DataLoader.__setattr__", register.note_dataset)
-    wrap(MODULE, "DataLoader.__iter__", _iter)
+    wrap_in_family(MODULE, "DataLoader", {"__iter__": _iter})
     wrap("torch.utils.data._utils.worker", "get_worker_info", _worker_info)
 
 
@@ -41,9 +41,11 @@ def _worker_info(original: Callable[[], Any]) -> Any:
 
 
 def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
+    """A subclass's own `__iter__` usually leads to DataLoader's, and that is the one to replace."""
     tuned = None
     with guard:
-        if sys.modules["torch"].is_grad_enabled() and not register.in_worker():
+        ours = original.__module__ == MODULE or _has_own_iterator(loader)
+        if ours and sys.modules["torch"].is_grad_enabled() and not register.in_worker():
             if loader not in _tuned:
                 _tuned[loader] = _describe(loader, original)
             tuned = _tuned[loader]
@@ -73,15 +75,18 @@ def _describe(loader: Any, iterate: Callable[[Any], Any]) -> Tuned | None:
     )
     if not stream and not about.refusal:
         about.batches = survey.expected_batches(loader)
+    passes, about.handles = _by_key.setdefault(about.key, ([0], about.handles))
     emit(about)
-    passes = _long_passes.setdefault(about.key, [0])
     return None if about.refusal else Tuned(about, iterate, passes, _orders)
 
 
+def _has_own_iterator(loader: Any) -> bool:
+    return type(loader)._get_iterator is not sys.modules[MODULE].DataLoader._get_iterator
+
+
 def _refusal(loader: Any) -> str | None:
-    kind, base = type(loader), sys.modules[MODULE].DataLoader
-    if kind._get_iterator is not base._get_iterator:
-        return f"{kind.__name__} reads through an iterator of its own"
+    if _has_own_iterator(loader):
+        return f"{type(loader).__name__} reads through an iterator of its own"
     if os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE")):
         return "the job spans several nodes. Tune it on one, since the settings count per rank"
     return None

@@ -166,6 +166,8 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_name(name: str) -> None:
+    if name in ("step", "step_s"):
+        raise InvalidType(f"There is no setting {name!r}. For a step of 0.05 s, use sleep_s=0.05.")
     if name not in SETTINGS:
         raise InvalidType(f"There is no setting {name!r}. {nearest(name, SETTINGS)}")
 

@@ -11,7 +11,7 @@ import pytest
 from helpers import LABKIT, full, torchrun, wait_for, write
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import labkit
 from labkit.analysis.tables.waiting import Effort
@@ -273,6 +273,8 @@ def test_a_script_with_nothing_to_tune_is_told_why(source, message):
         (["python"], {"step": 1}, "its own steps"),
         (["python"], {"memory_mib": 0}, "above 0"),
         (["python"], {"out": Path(__file__).parent}, "holds other files"),
+        (DataLoader([1]), {"step": lambda x, y: None}, "one argument, the batch"),
+        (Subset([1], [0]), {}, "Wrap it first"),
         (3, {}, "torch DataLoader"),
     ],
 )

@@ -78,7 +78,11 @@ def test_a_dropped_iterator_ends_its_workers_at_once():
 @pytest.mark.quick
 def test_the_picture_of_steps_has_a_row_for_each_worker():
     ax = labkit.plot.steps(labkit.load(saved_file("rare_giants")), Figure().add_subplot())
-    assert [name.get_text() for name in ax.get_yticklabels()] == ["rank 0", "worker 0", "worker 1"]
+    assert [name.get_text() for name in ax.get_yticklabels()] == [
+        "rank 0, training",
+        "worker 0",
+        "worker 1",
+    ]
     waits = ax.collections[0].get_paths()
     assert len(waits) == 24
     assert max(path.get_extents().width for path in waits) == pytest.approx(0.55, abs=0.1)

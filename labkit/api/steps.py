@@ -58,6 +58,10 @@ def given(experiment: object, other: str = "") -> Experiment:
 def subject(what: Subject, step: Callable[[Any], Any] | None = None) -> Iterator[Experiment]:
     """An experiment as it is, or the one that reads a DataLoader for as long as this is open."""
     if not is_a(what, "torch.utils.data", "DataLoader"):
+        if is_a(what, "torch.utils.data", "Dataset"):
+            raise InvalidType(
+                "That is a dataset. Wrap it first: DataLoader(dataset, batch_size=...)."
+            )
         yield given(what, " or a torch DataLoader")
         return
     from labkit.launch import packing  # It imports torch, which the caller has by now.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 import numbers
 import sys
@@ -110,6 +111,13 @@ def _job(target: Any, step: Any, grace: float) -> Iterator[Job]:
             )
         yield watch.job_for([target] if isinstance(target, Path) else target, None, grace)
         return
+    if inspect.isfunction(step):
+        try:
+            inspect.signature(step).bind(None)
+        except TypeError:
+            raise InvalidType(
+                f"{step.__name__} is called with one argument, the batch. Unpack that inside it."
+            ) from None
     with steps.subject(target, step if callable(step) else None) as experiment:
         if step is None and experiment.has_own_loader:
             raise InvalidType(

@@ -13,6 +13,11 @@ from labkit.launch import limits
 from labkit.launch.supervise import Job
 from labkit.records.run import Purpose
 
+NO_STEP = (
+    "There was no training step, so wait_share is near 1 and the queues stay empty. Give sleep_s the "
+    "seconds that your step takes."
+)
+
 
 def job_for(experiment: Experiment) -> Job:
     device: str = experiment.device
@@ -30,6 +35,8 @@ def job_for(experiment: Experiment) -> Job:
             purpose["dataset_digest"] = hashlib.file_digest(packed, "sha256").hexdigest()[:16]
         purpose["settings"]["dataset"] = Path(experiment.dataset).name
         purpose["notes"] = limits.about_packed(experiment)["notes"]
+        if not experiment.sleep_s:
+            purpose["notes"].append(NO_STEP)
 
     def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
         variables = {

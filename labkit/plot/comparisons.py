@@ -49,7 +49,10 @@ def startup_time(
 
 def speed(results: Results, ax: Axes | None = None) -> Axes:
     """Samples per second against `num_workers`."""
-    return _against_workers(results, ax, "samples_per_s", "Speed")
+    ax = _against_workers(results, ax, "samples_per_s", "Speed")
+    if ax.containers:
+        ax.set_ylim(0, 1.15 * ax.get_ylim()[1])  # Room for the legend.
+    return ax
 
 
 def gpu_per_workers(results: Results, ax: Axes | None = None) -> Axes:

@@ -93,7 +93,7 @@ def job_memory(results: Results, ax: Axes | None = None) -> Axes:
             ax.bar_label(bars, [f"{peak:,.0f} MiB"], fontsize=13, padding=3)
         ax.set_ylim(0, 1.12 * max(below.max(), peak if with_peak else 0))
         style.legend_beside(ax, reverse=True)
-    title = f"One job of {len(present)} processes{when}"
+    title = f"One job of {len(present)} process{'es' * (len(present) != 1)}{when}"
     return style.finish(ax, run, title, "", "Memory (MiB)", shows="pss")
 
 

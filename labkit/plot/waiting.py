@@ -40,12 +40,12 @@ def steps(results: Results, ax: Axes | None = None, *, rank: int = 0, count: int
     given = (waits["time_s"] + waits["seconds"]).to_numpy()[:-1]
     strip(-0.3, waits["time_s"][:-1], waits["seconds"][:-1], _WAITING)
     strip(-0.3, given, waits["time_s"].to_numpy()[1:] - given, _WORKING)
-    names = [f"rank {rank}"]
+    names = [f"rank {rank}, training"]
     for row, (_, own) in enumerate(readers, 1):
         strip(row, own["time_s"], own["seconds"], _READING)
         first = own.iloc[0]
         names.append(
-            f"worker {first['worker']}" if first["role"] == "worker" else "the rank itself"
+            f"worker {first['worker']}" if first["role"] == "worker" else f"rank {rank}, reading"
         )
     ax.set_yticks([-0.3, *range(1, len(names))], names)
     ax.set(xlim=(0, end - start), ylim=(len(names) - 0.4, -0.9))

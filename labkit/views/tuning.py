@@ -68,7 +68,7 @@ class Tuning(Outcome):
             low, high = self.gain_range
             yield f"{lead}Give {loader} these settings: `{arguments}`"
             yield (
-                f"That is {self.gain:.2f} times today's speed ({low:.2f} to {high:.2f}): "
+                f"That is {self.gain:.2f} times today's speed (likely {low:.2f} to {high:.2f}): "
                 f"{self.rate(choice):,.0f} samples a second against {self.rate(today):,.0f}."
             )
         if memory:
@@ -106,7 +106,7 @@ class Tuning(Outcome):
         elif (trial.full_mib or 0) > 0.7 * search.limit_mib:
             yield "More workers would not fit."
         else:
-            yield "More workers will not help."
+            yield "More workers were no faster here."
         yield slow_lines(trial.lines)
 
     def _table(self) -> pd.DataFrame:
@@ -153,6 +153,8 @@ class Tuning(Outcome):
                 'multiprocessing_context="fork" starts workers sooner, but was not tried: a forked '
                 "worker cannot use CUDA, and can hang on a lock that another thread held."
             )
+        if self.gain_range[1] > 1.2 * self.gain:
+            yield "The repeats disagree, so the machine may have been busy. Tune again when it is quiet."
         if not search.on_gpu:
             yield "pin_memory was left as it is, since the job used no GPU."
         yield (

@@ -66,11 +66,12 @@ more = alone + lab.sweep(job, num_workers=[1, 2, 4, 8], step="more-workers")
 ax = labkit.plot.steps(more.where(num_workers=2), count=12)
 
 # %% [markdown]
-# The two workers read side by side, and go on reading during the steps. Each batch takes as long as
-# before, but they come twice as often.
+# The two workers read side by side, and go on reading during the steps. If each has a free core,
+# a batch takes as long as before, but batches come twice as often.
 #
 # Below, your curve stands on the left. The right one was recorded on a machine with 16 cores, where a
-# real GPU trained a ResNet-18, a small image model, on larger crops.
+# real GPU trained a ResNet-18, a small image model, on larger crops. With that many cores, its curve
+# only begins to flatten at the end.
 
 # %%
 resnet = labkit.recorded("how-many-workers", "gpu", "resnet")
@@ -85,6 +86,9 @@ limit = "the cores" if waits > 0.25 else "the step itself"
 lab.say(
     f"On the left, with {lab.cores} cores, `num_workers={enough}` comes within 15% of the best speed. "
     f"Training then waits {waits:.0%} of its time, so the limit is {limit}."
+    if enough
+    else "On the left, workers did not help, since they had no free cores. Close other programs, and "
+    "run the last two cells again. The right picture shows what free cores give."
 )
 
 # %% [markdown]
@@ -116,12 +120,13 @@ lab.say(f"On {lab.cores} cores, 16 workers gave {most / fewest:.1f} times the sp
 # ## What `prefetch_factor` costs
 #
 # Workers read ahead. `prefetch_factor` is how many batches each may have ready, and its default is 2.
-# Those batches wait in **shared memory**, which several processes can use. On Linux that is `/dev/shm`.
+# The batches that are ready form a **queue**. They wait in **shared memory**, which several processes
+# can use. On Linux that is `/dev/shm`.
 #
 # It is tempting to raise it. Try that on a job with slow steps, whose workers keep up easily.
 
 # %%
-slow_steps = job.replace(num_workers=2, batch_size=32, sleep_s=0.3)
+slow_steps = job.replace(num_workers=2, batch_size=16, sleep_s=0.5)
 deep = lab.sweep(slow_steps, prefetch_factor=[2, 12], step="prefetch")
 ax = labkit.plot.compare(deep, "queued_mib")
 ax.set_title("What the queues hold", loc="left", size=15, weight="bold")
@@ -158,31 +163,34 @@ table[["samples_per_s", "wait_share", "total_pss_mib"]].round({"wait_share": 2})
 
 # %% [markdown]
 # With 14 workers the wait had almost gone, and pinning still made the job faster. So a small wait
-# share does not prove that the loader's settings are the best. And 48 workers on those 16 cores cost
-# far more memory (`total_pss_mib`, the whole job's) for no more speed.
+# share does not prove that the loader's settings are the best. The share even grew, because the step
+# got shorter. The pinned batches also added to `total_pss_mib`, the whole job's memory.
+#
+# Bytes gained most, and gave that memory back. And 48 workers on those 16 cores were slower than 14,
+# for far more memory.
 #
 # ## Exercise 1: how many workers?
 #
-# One worker takes `read_s` seconds to read a batch, and a step takes `step_s`. Return the fewest
+# One worker takes `batch_s` seconds to read a batch, and a step takes `step_s`. Return the fewest
 # workers that keep up. Assume that storage is the slow part, so the cores set no limit.
 
 
 # %% tags=["exercise"]
-def workers_needed(read_s, step_s):
+def workers_needed(batch_s, step_s):
     return 4
 
 
 # %% tags=["wrong"]
-def workers_needed(read_s, step_s):
-    return read_s // step_s
+def workers_needed(batch_s, step_s):
+    return batch_s // step_s
 
 
 # %% tags=["solution"]
 import math
 
 
-def workers_needed(read_s, step_s):
-    return math.ceil(read_s / step_s)
+def workers_needed(batch_s, step_s):
+    return math.ceil(batch_s / step_s)
 
 
 # %% tags=["check"]
@@ -196,12 +204,13 @@ lab.check("workers-needed", workers_needed)
 # ## Exercise 2: find the slow line
 #
 # labkit also takes a `DataLoader` of your own. This one turns the words of a review into numbers.
-# Run the next two cells, and read the report. While the loader reads, labkit looks many times a
-# second at which line is running. `Cell In[20]:14` would mean line 14 of the cell numbered 20. To
-# see line numbers, choose *View > Show Line Numbers*.
+# While the loader reads, labkit looks many times a second at which line is running. Run the next
+# cell: its table gives each line's share of the time. `Cell In[20]:14` would mean line 14 of the cell
+# numbered 20. To see line numbers, choose *View > Show Line Numbers*.
 #
-# Then make the slowest line cheap, and run both cells again. The samples must stay the same. The check
-# uses no workers, so more of them will not do.
+# Make the slowest line cheap, and run the cell and the check. The samples must stay the same. The
+# check uses no workers, so more of them will not do. Afterwards the table names the `sleep`. That is
+# storage, which workers will hide in the next section.
 
 # %% tags=["exercise"]
 import time
@@ -224,6 +233,7 @@ class Reviews(Dataset):
 
 
 loader = DataLoader(Reviews(), batch_size=16, shuffle=True)
+labkit.run(loader, read_s=3).lines[["where", "function", "share"]]
 
 # %% tags=["wrong"]
 # - loader = DataLoader(Reviews(), batch_size=16, shuffle=True)
@@ -251,11 +261,9 @@ class Reviews(Dataset):
 
 
 loader = DataLoader(Reviews(), batch_size=16, shuffle=True)
+labkit.run(loader, read_s=3).lines[["where", "function", "share"]]
 
 # %% tags=["check"]
-from IPython.display import display
-
-display(labkit.report(labkit.run(loader, sleep_s=0.01, read_s=4)))
 lab.check("slow-line", loader)
 
 # %% [markdown] tags=["hint"]
@@ -265,9 +273,10 @@ lab.check("slow-line", loader)
 # %% [markdown]
 # ## Tune your own loader
 #
-# `labkit.tune` does the measuring of this lesson for you. It tries settings, and picks the cheapest
-# that are within 3% of the fastest. Then it measures them again, beside the ones that you have. Here,
-# `step` is the seconds that a training step takes. The cell takes about half a minute.
+# `labkit.tune` does the measuring of this lesson for you. It tries settings, and picks the fewest
+# workers that come within 3% of the fastest. Then it measures them again, beside the settings that you
+# have now, which it calls today's. Its `step` is the seconds that a training step takes, like
+# `sleep_s` above. The cell takes about half a minute.
 
 # %%
 tuning = labkit.tune(loader, step=0.01)
@@ -286,12 +295,12 @@ tuning
 #
 # `watch` says whether the loader is the bottleneck, and names the slow lines. `tune` finds the
 # settings. Both run your script for real, so it writes its logs and checkpoints as usual. If you
-# started with `python3 start.py`, type that in place of `labkit`.
+# started with `python3 start.py`, type `python3 start.py tune -- python train.py`.
 #
 # ## Explore
 #
 # Set `sleep_s` to 0.2, as for a large model, and press **Sweep**. How many workers does it need now?
-# With `sleep_s` at 0, a real model is trained on the CPU, and competes with the workers for cores.
+# With `sleep_s` at 0, the photos train a real model on the CPU, which competes with the workers for cores.
 
 # %% tags=["explorer"]
 lab.explorer(
@@ -312,8 +321,8 @@ lab.explorer(
 # ## When this does not hold
 #
 # A GPU works on after a step's Python code has returned. So a wait beside a GPU that is nearly always
-# busy costs nothing; the report gives both figures. Files that have been read once come from memory
-# afterwards, so a small dataset can hide slow storage. `num_workers` counts per rank, and all the
-# ranks on a machine share its cores.
+# busy costs nothing; `watch` gives `gpu_busy_share` beside `wait_share`. Files that have been read
+# once come from memory afterwards, so a small dataset can hide slow storage. `num_workers` counts per
+# rank, and all the ranks on a machine share its cores.
 #
 # Next, if you came from lesson 0: [1. Why does `iter(loader)` take minutes?](01_start_methods.ipynb)

@@ -121,5 +121,7 @@ def _cause(loader: Loader, pace: Pace, effort: Effort, sharing: int, ranks: int)
             f"More workers will not help, as a rank has only {counted(cores, 'core')}. Make the "
             "slowest line cheaper: do its work once beforehand, or on whole batches on the GPU."
         )
-    beyond = " That will not be enough: make the slowest line cheaper too." * (needed > cores)
-    return cause, f"Raise num_workers to {min(cores, max(needed, workers + 1))}.{beyond} {TUNE}"
+    beyond = "Make the slowest line cheaper, since the cores are too few to hide it. " * (
+        needed > cores
+    )
+    return cause, f"{beyond}Raise num_workers to {min(cores, max(needed, workers + 1))}. {TUNE}"

@@ -46,8 +46,6 @@ def slow_line(answer: Any) -> Iterator[Criterion]:
         succeeded(labkit.run(type(answer)(data, 16), read_s=2)).value("samples_per_s")
         for data in (answer.dataset, original)
     )
-    advice = (
-        "Reading a sample is not much quicker yet. Change the line that the report names first."
-    )
+    advice = "Reading a sample is not much quicker yet. Change the first line of the table."
     times = yours / before
     yield Criterion("Speed, divided by the original's", times, "at least 2", times >= 2, advice)

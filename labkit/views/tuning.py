@@ -140,6 +140,11 @@ class Tuning(Outcome):
                 * search.loader.stream
             )
             yield f"Workers are seeded by their number, so the dataset's random draws will change.{order}"
+        if choice.num_workers and not today.num_workers:
+            yield (
+                "Workers read copies of the dataset. What reading changes in it, such as a cache or a "
+                "position, is then lost when they end."
+            )
         if choice.persistent_workers > today.persistent_workers:
             yield (
                 "Persistent workers keep the dataset as it was when they started, and never see a later "

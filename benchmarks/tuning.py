@@ -127,7 +127,7 @@ def own():
         ours, theirs = labkit.Results(), labkit.Results()
         for _ in range(3):
             ours += labkit.run(loader, sleep_s=dataset.step_s)
-            with command(job, 1 if job == "short" else 5, {"num_workers": 2}) as argv:
+            with command(job, 5, {"num_workers": 2}) as argv:
                 theirs += labkit.watch(argv)
         for column, unit, share, floor in (
             ("peak_mib", "MiB", 0.1, 0),

@@ -4,6 +4,7 @@ Pickle sends a class or function by name, and one from a cell has no module to b
 each gets a name in this module, so it passes between a rank and its workers as any other does.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -28,6 +29,7 @@ def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
     with (folder / "loader").open("rb") as file:
         *_, loader, step, definitions = pickle.load(file)
     _adopt(definitions)
+    gc.collect()  # The job's own imports leave one due, which each forked worker would then do.
     fields = vars(loader)  # A DataLoader refuses some changes once it is built.
     fields["persistent_workers"] = e.persistent_workers and e.num_workers > 0
     loader.num_workers, loader.pin_memory = e.num_workers, e.pin_memory

@@ -110,9 +110,9 @@ def forecast(
 
 
 def _memory(e: Experiment, pilots: list[Results]) -> dict[str, Any]:
-    total, spread = np.nan, np.nan
-    formula = pilots[0].why_missing("total_pss_mib")
-    if formula is None:
+    memory: dict[str, Any] = {f"total_pss{end}_mib": np.nan for end in ("", "_low", "_high")}
+    memory["memory_formula"] = pilots[0].why_missing("total_pss_mib")
+    if memory["memory_formula"] is None:
         large, small = scaling.parts(pilots[0]), scaling.parts(pilots[1])
         most, least = (pilot.value("samples") for pilot in pilots[:2])
         per_sample = np.maximum(0, (large - small) / (most - least))
@@ -123,21 +123,10 @@ def _memory(e: Experiment, pilots: list[Results]) -> dict[str, Any]:
             per_sample[2] *= _fewer_pages(
                 alone, per_sample[2], readers, e.world_size * e.num_workers
             )
-        shared, rank, worker = fixed + per_sample * e.samples
-        total = shared + e.world_size * (rank + e.num_workers * worker)
-        spread = 0.05 * total + 0.2 * abs(total - pilots[0].value("total_pss_mib"))
-        formula = (
-            f"= {shared:,.0f} once + {e.world_size} ranks × ({rank:,.0f} + {e.num_workers} workers "
-            f"× {worker:,.0f}) MiB"
-        )
-    return {
-        "total_pss_mib": total,
-        "total_pss_low_mib": total - spread,
-        "total_pss_high_mib": total + spread,
-        "memory_formula": formula,
-        "queued_mib": limits.queued_mib(e),
-        "peak_mib": total + limits.queued_mib(e),
-    }
+        sizes = fixed + per_sample * e.samples
+        memory = scaling.total_memory(sizes, e.world_size, e.num_workers, pilots[0])
+    queued = limits.queued_mib(e)
+    return {**memory, "queued_mib": queued, "peak_mib": memory["total_pss_mib"] + queued}
 
 
 def _fewer_pages(alone: float, paired: float, ranks: int, readers: int) -> float:

@@ -1,5 +1,6 @@
 """How a run's costs grow with its ranks and workers, and the forecast from that one run."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from labkit.analysis.results import Results
 from labkit.analysis.tables.rows import Loader
 from labkit.errors import InvalidValue
+from labkit.launch.limits import batches_in_flight
 from labkit.text import counted
 
 PIPE_BYTES = 65536  # A larger pickle blocks the rank, so that workers start one by one.
@@ -21,6 +23,20 @@ def parts(run: Results) -> "np.ndarray":
     return np.array(
         [run.value("total_pss_mib") - family, family / ranks - workers * worker, worker]
     )
+
+
+def total_memory(sizes: Iterable[float], ranks: int, workers: int, seen: Results) -> dict[str, Any]:
+    """From sizes like those of `parts`. The range widens with the distance from what was `seen`."""
+    shared, rank, worker = sizes
+    total = shared + ranks * (rank + workers * worker)
+    spread = 0.05 * total + 0.2 * abs(total - seen.value("total_pss_mib"))
+    return {
+        "total_pss_mib": total,
+        "total_pss_low_mib": total - spread,
+        "total_pss_high_mib": total + spread,
+        "memory_formula": f"= {shared:,.0f} once + {ranks} ranks × "
+        f"({rank:,.0f} + {workers} workers × {worker:,.0f}) MiB",
+    }
 
 
 def turns(method: str, cores: int, ranks: float, workers: float, pickle_bytes: float) -> float:
@@ -50,9 +66,9 @@ def from_run(results: Results, changes: dict[str, int]) -> dict[str, Any]:
         )
     shared, rank, worker = parts(run)
     shared -= sum(max(0, s.get("queued", 0) - s.get("unmapped", 0)) for s in trace.summary_samples)
-    total = shared + ranks * (rank + workers * worker)
-    spread = 0.05 * total + 0.2 * abs(total - run.value("total_pss_mib"))
-    batches = min(workers * depth + 1, loader.expected_batches or np.inf) if workers else 0
+    memory = total_memory((shared, rank, worker), ranks, workers, run)
+    total = memory["total_pss_mib"]
+    batches = min(batches_in_flight(workers, depth), loader.expected_batches or np.inf)
     queued = np.nan if loader.batch_mib is None else ranks * batches * loader.batch_mib
     seconds, time_formula = _first_batch(run, loader, ranks, workers)
     notes = [
@@ -68,11 +84,7 @@ def from_run(results: Results, changes: dict[str, int]) -> dict[str, Any]:
         fits = "fits" if total + queued <= memory_mib else "does not fit"
         notes.append(f"Its peak {fits} in {limit}.")
     return {
-        "total_pss_mib": total,
-        "total_pss_low_mib": total - spread,
-        "total_pss_high_mib": total + spread,
-        "memory_formula": f"= {shared:,.0f} once + {ranks} ranks × "
-        f"({rank:,.0f} + {workers} workers × {worker:,.0f}) MiB",
+        **memory,
         "queued_mib": queued,
         "peak_mib": total + queued,
         "first_batch_s": seconds,

@@ -31,10 +31,9 @@ def job_for(experiment: Experiment) -> Job:
         purpose["dataset_digest"] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
         settings["dataset"] = f"{file}:{experiment.dataset.rpartition(':')[2]}"
     if experiment.has_own_loader:
-        with Path(experiment.dataset, "loader").open("rb") as packed:
-            purpose["dataset_digest"] = hashlib.file_digest(packed, "sha256").hexdigest()[:16]
+        about = limits.about_packed(experiment)
+        purpose["dataset_digest"], purpose["notes"] = about["digest"], about["notes"]
         purpose["settings"]["dataset"] = Path(experiment.dataset).name
-        purpose["notes"] = limits.about_packed(experiment)["notes"]
         if not experiment.sleep_s:
             purpose["notes"].append(NO_STEP)
 

@@ -67,10 +67,15 @@ def estimate_mib(experiment: Experiment) -> float:
     return processes + queued_mib(e)
 
 
+def batches_in_flight(workers: int, prefetch_factor: int) -> int:
+    """Every queue full, and the batch that the rank is working on."""
+    return workers * prefetch_factor + 1 if workers else 0
+
+
 def queued_mib(e: Experiment) -> float:
     """The batches in shared memory when every queue is full. Those of your own loader are unknown."""
     size = 0 if e.has_own_loader else 3 * 96 * 96 * 4 if e.dataset == "photos" else 60 * 2
-    batches = e.num_workers * e.prefetch_factor + 1 if e.num_workers else 0
+    batches = batches_in_flight(e.num_workers, e.prefetch_factor)
     loaders = 1 if e.feed == "producer" else e.world_size
     share = e.samples if e.split == "none" else e.samples / loaders
     return loaders * min(batches * e.batch_size, share) * size / host.MIB

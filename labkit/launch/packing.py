@@ -4,6 +4,7 @@ cloudpickle sends what cells define by value. The loader itself is neither chang
 """
 
 import copy
+import hashlib
 import io
 import json
 import marshal
@@ -45,7 +46,10 @@ def pack(loader: Any, parent: Path, step: Callable[[Any], Any] | None = None) ->
             raise InvalidValue(_refusal(pickler, idle, step, error)) from None
     with (folder / "definitions").open("wb") as file:
         _Pickler(file).dump(for_workers.taken)
+    with (folder / "loader").open("rb") as written:
+        digest = hashlib.file_digest(written, "sha256").hexdigest()[:16]
     about = {
+        "digest": digest,
         "path": [os.path.abspath(entry) for entry in sys.path],
         "notes": _under_spawn(for_workers.taken),
         "batches_itself": not loader.batch_size,

@@ -22,7 +22,7 @@ from labkit.launch.mailbox import Mailbox
 from labkit.probe import events, progress
 from labkit.probe.log import FULL_BYTES
 from labkit.records import folders
-from labkit.records.run import Run, Sample, typed
+from labkit.records.run import Run, Sample, taken_mib, typed
 
 LAST_EVENTS = "events-end.jsonl"  # The recorder's own, which it need not read back.
 HOLDS_WITH_COMPONENTS = 20
@@ -202,8 +202,7 @@ class Recorder:
             row["components"] = dict(zip(row["processes"], parts, strict=True))
         if self.reads_gpu:
             row["gpu"] = gpu.read()
-        held = sum(f[1] or f[2] or f[0] for f in row["processes"].values())
-        self.total_mib = held + row.get("unmapped", 0)
+        self.total_mib = taken_mib(row)
         if self._bytes < MOST_BYTES and row["processes"]:
             self.run.memory.append(row)
             self._bytes += folders.append(self.folder / "memory.jsonl", row)

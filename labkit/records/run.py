@@ -91,6 +91,12 @@ class Sample(TypedDict):
     node: NotRequired[int]
 
 
+def taken_mib(sample: Sample) -> float:
+    """What the job took from the machine. Where there is no PSS, USS or else RSS stands in."""
+    held = sum(pss or uss or rss for rss, pss, uss, _ in sample["processes"].values())
+    return held + sample.get("unmapped", 0)
+
+
 @dataclass(eq=False)
 class Run:
     """Every table is computed from this."""

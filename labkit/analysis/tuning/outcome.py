@@ -25,9 +25,9 @@ class Outcome:
     @property
     def best(self) -> dict[str, Any]:
         """Keyword arguments for the DataLoader. A default is left out, unless today's differs."""
-        choice, usual = self.search.choice(), Settings(-1)._asdict()
+        choice, usual = self.search.choice(), Settings._field_defaults
         today = self.search.loader.settings
-        best = {k: v for k, v in choice._asdict().items() if {v, today[k]} != {usual[k]}}
+        best = {k: v for k, v in choice._asdict().items() if {v, today[k]} != {usual.get(k)}}
         if not choice.num_workers:  # torch refuses these without workers.
             best |= {"prefetch_factor": None} if "prefetch_factor" in best else {}
             best |= {"multiprocessing_context": None} if self.search.loader.names_a_method else {}

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from labkit.analysis.findings.evidence import grouped
 from labkit.analysis.tables import rows, waiting
+from labkit.launch.limits import batches_in_flight
 from labkit.probe import events
-from labkit.records.run import Sample
+from labkit.records.run import Sample, taken_mib
 
 SHORT_PASS = 48  # With fewer batches there is hardly a steady pace, so whole passes are timed.
 
@@ -28,8 +29,8 @@ class Settings(NamedTuple):
         return self if self.num_workers else Settings(0, pin_memory=self.pin_memory)
 
     def __str__(self) -> str:
-        usual = Settings(-1)._asdict()
-        return ", ".join(f"{k}={v}" for k, v in self._asdict().items() if v != usual[k])
+        usual = Settings._field_defaults
+        return ", ".join(f"{k}={v}" for k, v in self._asdict().items() if v != usual.get(k))
 
 
 class Speed(NamedTuple):
@@ -162,13 +163,11 @@ def _error(counts: list[tuple[int, float]]) -> float:
 
 
 def add_memory(trial: Trial, samples: Iterable[Sample], workers: set[int]) -> None:
-    """Where there is no PSS, as on macOS and Windows, RSS counts shared pages again and again."""
     totals, sizes = [], []
     for sample in samples:
         own = [f for pid, f in sample["processes"].items() if int(pid) in workers]
         if own or not trial.settings.num_workers:
-            held = sum(f[1] or f[2] or f[0] for f in sample["processes"].values())
-            totals.append((held + sample.get("unmapped", 0), sample.get("queued", 0)))
+            totals.append((taken_mib(sample), sample.get("queued", 0)))
             sizes += [f[2] or f[0] for f in own]
     if totals:
         trial.peak_mib, trial.queued_mib = max(totals)
@@ -178,5 +177,4 @@ def add_memory(trial: Trial, samples: Iterable[Sample], workers: set[int]) -> No
 
 
 def queues_mib(trial: Trial, s: Settings) -> float:
-    """Every queue full, and the batch that each rank is working on."""
-    return trial.ranks * trial.batch_mib * (s.num_workers * s.prefetch_factor + bool(s.num_workers))
+    return trial.ranks * trial.batch_mib * batches_in_flight(s.num_workers, s.prefetch_factor)

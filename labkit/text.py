@@ -15,3 +15,17 @@ def nearest(text: object, choices: Iterable[Any]) -> str:
 
 def counted(count: Any, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """Such as "a, b and c", each only once."""
+    words = list(dict.fromkeys(map(str, items)))
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def numbered(noun: str, numbers: Iterable[object]) -> str:
+    """Such as "rank 0", or "ranks 0 and 1"."""
+    text = listed(numbers)
+    return f"{noun}{'s' * (' and ' in text)} {text}"

@@ -1,10 +1,13 @@
+import os
 import signal
+from pathlib import Path
 
 import pytest
+from helpers import wait_for
 from hypothesis import settings
 
 import labkit
-from labkit.host import gpu
+from labkit.host import gpu, linux
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -45,3 +48,17 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def small():
     return labkit.Experiment(launcher="warm", samples=2000, batch_size=100, timeout_s=120)
+
+
+@pytest.fixture
+def cgroup():
+    """A real memory cgroup of 900 MiB, made inside the one that the tests run in."""
+    line = next((x for x in Path("/proc/self/cgroup").read_text().split() if ":memory:" in x), "")
+    folder = linux.CGROUPS / f"memory{line.rpartition(':')[2]}" / f"labkit-{os.getpid()}"
+    if not line or not os.access(folder.parent, os.W_OK):
+        pytest.skip("this user may not make a version 1 memory cgroup")
+    folder.mkdir()
+    (folder / "memory.limit_in_bytes").write_text("900M")
+    yield folder
+    wait_for(lambda: not (folder / "cgroup.procs").read_text(), 10)
+    folder.rmdir()

@@ -1,7 +1,8 @@
 """The scripts in cases/ that end with a `# case: {...}` line, and their saved runs.
 
 That line gives the `finding` (null for none) and what it `names`. It may give a `severity`, a
-`launcher`, a size for `shm`, and findings that the script `may_add`. With --fixed, each is healthy.
+`launcher`, a size for `shm`, the `seconds` after which a hang is stopped, and findings that the
+script `may_add`. With --fixed, each is healthy.
 """
 
 import json
@@ -25,7 +26,7 @@ def live(name, *arguments):
     launcher = torchrun() if case.get("launcher") == "torchrun" else [sys.executable]
     command = [*launcher, CASES / f"{name}.py", *arguments]
     if "shm" not in case:
-        return labkit.watch(command, seconds=120)
+        return labkit.watch(command, seconds=120 if arguments else case.get("seconds", 120))
     mount = f"mount -t tmpfs -o size={case['shm']} none /dev/shm"
     call(isolated(mount, [*LABKIT, "watch", "--out", "run", "--", *command]))
     return labkit.load("run")

@@ -24,7 +24,14 @@ from labkit.analysis.findings import CHECKS
 from labkit.course import LESSONS
 
 # Every case is judged on its saved run. These are also run live, and with --full all are.
-LIVE = ("growing_workers", "local_collate")
+LIVE = (
+    "growing_workers",
+    "local_collate",
+    "worker_segfault",
+    "kept_losses",
+    "stale_global",
+    "kept_alive",
+)
 
 
 def sources(*names, live=()):

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import LABKIT, call, dataset, full, isolated, wait_for
+from helpers import LABKIT, call, dataset, full, isolated
 
 import labkit
 from labkit.errors import RunWarning
@@ -97,20 +97,6 @@ def test_a_disk_that_fills_during_a_run_is_named():
         )
     )
     assert (done.returncode, "is full. Free some space" in done.stdout) == (1, True), done.stderr
-
-
-@pytest.fixture
-def cgroup():
-    """A real memory cgroup of 900 MiB, made inside the one that the tests run in."""
-    line = next((x for x in Path("/proc/self/cgroup").read_text().split() if ":memory:" in x), "")
-    folder = linux.CGROUPS / f"memory{line.rpartition(':')[2]}" / f"labkit-{os.getpid()}"
-    if not line or not os.access(folder.parent, os.W_OK):
-        pytest.skip("this user may not make a version 1 memory cgroup")
-    folder.mkdir()
-    (folder / "memory.limit_in_bytes").write_text("900M")
-    yield folder
-    wait_for(lambda: not (folder / "cgroup.procs").read_text(), 10)
-    folder.rmdir()
 
 
 @full

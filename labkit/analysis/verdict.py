@@ -36,12 +36,14 @@ def stopped_as_asked(evidence: Evidence) -> bool:
     return status in ("ok", "cancelled") or (status == "timeout" and trace.run.watched)
 
 
-def ending(evidence: Evidence) -> str | None:
+def ending(evidence: Evidence, hung: bool = False) -> str | None:
     """How the run ended, unless it simply finished."""
     meta, code = evidence.trace.meta, evidence.summary.exit_code
     if evidence.trace.finished or "wall_s" not in meta:
         return None
     if meta["status"] == "failed":
+        if hung:
+            return "the run hung, and then failed"
         if not code:
             return "the run failed"
         known = -code in signal.valid_signals()
@@ -49,6 +51,8 @@ def ending(evidence: Evidence) -> str | None:
     if evidence.trace.lost_rank:
         return f"a rank crashed ({evidence.trace.lost_rank})"
     stopped = f"stopped after {meta.get('stopped_s', meta['wall_s']):,.0f} s"
+    if hung:
+        return f"the run hung, and was {stopped}"
     if quiet_s := _quiet_s(evidence):
         if evidence.trace.epochs and all(one.complete for one in evidence.trace.epochs):
             return f"{stopped}, {quiet_s:,.0f} s after its last epoch: it may have hung, or had other work"
@@ -72,8 +76,8 @@ def _quiet_s(evidence: Evidence) -> float | None:
 
 def first_line(evidence: Evidence, found: list[Finding]) -> str:
     """Only a run that finished, and that was seen whole, gets "no problem found"."""
-    count = sum(finding.severity == "problem" for finding in found)
-    end, gap = ending(evidence), _gap(evidence)
+    problems = [finding.code for finding in found if finding.severity == "problem"]
+    count, end, gap = len(problems), ending(evidence, "hang" in problems), _gap(evidence)
     if count:
         answer = counted(count, "problem")
         answer += f", and there may be more ({gap})" if gap and not end else ""

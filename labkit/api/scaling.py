@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from labkit.analysis.findings.startup import PIPE_BYTES
 from labkit.analysis.results import Results
 from labkit.analysis.tables.rows import Loader
 from labkit.errors import InvalidValue
 from labkit.launch.limits import batches_in_flight
 from labkit.text import counted
-
-PIPE_BYTES = 65536  # A larger pickle blocks the rank, so that workers start one by one.
 
 
 def parts(run: Results) -> "np.ndarray":
@@ -76,10 +75,7 @@ def from_run(results: Results, changes: dict[str, int]) -> dict[str, Any]:
         f"{counted(loader.num_workers, 'worker')} each. It takes each rank and worker to cost what "
         f"it did there, on {counted(loader.cores, 'core')}."
     ]
-    memory_mib, limit = trace.meta.get("memory_limit") or (
-        1024 * trace.meta["machine"]["memory_gib"],
-        f"that machine's {trace.meta['machine']['memory_gib']:g} GiB",
-    )
+    memory_mib, limit = judged.evidence.memory_limit()
     if not np.isnan(queued):
         fits = "fits" if total + queued <= memory_mib else "does not fit"
         notes.append(f"Its peak {fits} in {limit}.")

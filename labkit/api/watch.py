@@ -11,16 +11,19 @@ from pathlib import Path
 
 from labkit import host
 from labkit.analysis import folder_summary
+from labkit.analysis.findings import hang
+from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.results import Results
 from labkit.api.steps import remember
 from labkit.errors import (
     InvalidValue,
     NotFound,
+    warn,
 )
 from labkit.host.files import StrPath
 from labkit.launch.supervise import Control, Job, supervise
 from labkit.records import folders
-from labkit.records.run import Purpose
+from labkit.records.run import Purpose, Run
 
 
 def watch(
@@ -73,7 +76,12 @@ def job_for(command: Sequence[StrPath] | str, seconds: float | None, grace: floa
         ),
         timeout_s=seconds,
         grace_s=grace,
+        announce=_announce,
     )
+
+
+def _announce(run: Run) -> None:
+    warn(hang.announcement(Evidence(run)))
 
 
 def _split(command: str) -> list[str]:

@@ -15,6 +15,7 @@ LESSONS = {
     "sharing-a-machine": "07_sharing_a_machine",
     "your-own-script": "08_your_own_script",
     "how-many-workers": "09_how_many_workers",
+    "when-workers-go-wrong": "10_when_workers_go_wrong",
 }
 
 

@@ -48,6 +48,10 @@ class System:
         """Each limit that is below the machine's `total` bytes."""
         return []
 
+    def kills_for_memory(self) -> int:
+        """A count that rises when the system kills a process here for lack of memory."""
+        return 0
+
     def free_shared_memory_mib(self) -> float | None:
         return None
 

@@ -59,6 +59,17 @@ class Linux(System):
                     limits.append(Limit(free, size / MIB, name))
         return limits
 
+    def kills_for_memory(self) -> int:
+        """This process's cgroup counts its own. Without one, the whole machine's count must do."""
+        names = ("memory.events", "memory.oom_control")
+        for file in [
+            *(folder / name for folder in _cgroups("memory") for name in names),
+            PROC / "vmstat",
+        ]:
+            if "oom_kill" in (words := _words(file)):
+                return int(words[words.index("oom_kill") + 1])
+        return 0
+
     def free_shared_memory_mib(self) -> float | None:
         return psutil.disk_usage(str(SHARED_MEMORY)).free / MIB if SHARED_MEMORY.is_dir() else None
 

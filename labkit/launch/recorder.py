@@ -19,6 +19,7 @@ from labkit.errors import warn
 from labkit.host import gpu, memory
 from labkit.host.tree import descendants, kind_of, pid_alive
 from labkit.launch.mailbox import Mailbox
+from labkit.launch.silence import Counts, Listener, Look
 from labkit.probe import events, progress
 from labkit.probe.log import FULL_BYTES
 from labkit.records import folders
@@ -53,6 +54,9 @@ class Recorder:
         self._progress: dict[int, BinaryIO] = {}
         self._bytes = 0
         self._least_free = host.system.free_shared_memory_mib() or 0
+        self.listener, self.listens = Listener(self.scratch, self._keep_look), True
+        self._kills = host.system.kills_for_memory()
+        self._kills_by_pid: dict[int, int] = {}  # That count, when each process was last seen.
 
     def step(self, root: psutil.Process) -> None:
         if "incomplete" in self.run.meta:
@@ -63,6 +67,8 @@ class Recorder:
         with self._carefully():
             self._read_events()
             self._serve_holds(root)
+            if self.listens and (self._progress or self._ranks):
+                self.listener.tick(root, self._counts)
             if time.time() >= self._next_sample or self._queues_grew():
                 self._sample(root)
                 self._collect_progress([pid for pid in self._progress if not pid_alive(pid)])
@@ -76,6 +82,7 @@ class Recorder:
         if "incomplete" not in self.run.meta:
             with self._carefully():
                 self._read_events()
+                self.listener.stopping()
                 self._sample(root, detailed=True)
 
     def finish(self) -> None:
@@ -83,6 +90,8 @@ class Recorder:
         with self._carefully():
             self._read_events()
         with self._carefully():
+            if self.run.meta.get("exit_code"):
+                self.listener.finish()
             self._collect_progress(list(self._progress))
         self.run.meta["log_full"] = max(self._offsets.values(), default=0) > FULL_BYTES
         self.run.meta["records"] = len(self.run.events) + len(self.run.memory)
@@ -155,14 +164,32 @@ class Recorder:
                 self._progress[pid] = file.open("rb", buffering=0)
 
     def _collect_progress(self, pids: list[int]) -> None:
-        last = []
+        last = [record for pid in pids for record in self._progress_of(pid)]
         for pid in pids:
-            with self._progress.pop(pid) as file:
-                rows = progress.ROW.iter_unpack(file.read(progress.SIZE))
-            last += [events.Progress(*counts).record(pid, t) for *counts, t in rows if t]
-        self.run.events += last
-        for record in last:
-            folders.append(self.folder / LAST_EVENTS, record)
+            self._progress.pop(pid).close()
+        self._add(last)
+
+    def _progress_of(self, pid: int) -> list[dict[str, Any]]:
+        self._progress[pid].seek(0)
+        rows = progress.ROW.iter_unpack(self._progress[pid].read(progress.SIZE))
+        return [events.Progress(*counts).record(pid, t) for *counts, t in rows if t]
+
+    def _counts(self) -> Counts:
+        rows = (row for pid in self._progress for row in self._progress_of(pid))
+        return {(r["pid"], r["loader"]): (r["epoch"], r["batches"], r["t"]) for r in rows}
+
+    def _keep_look(self, look: Look) -> None:
+        now = time.time()
+        self.hurry()
+        self._add([look.silence.record(os.getpid(), now)])
+        self._add([stack.record(pid, now) for pid, stack in look.stacks.items()])
+        self._add([record for pid in self._progress for record in self._progress_of(pid)])
+
+    def _add(self, records: list[dict[str, Any]]) -> None:
+        """The recorder's own events."""
+        self.run.events += records
+        for record in records:
+            self._bytes += folders.append(self.folder / LAST_EVENTS, record)
 
     def _serve_holds(self, root: psutil.Process) -> None:
         for key, arrived in list(self._holds.items()):
@@ -181,6 +208,7 @@ class Recorder:
         """Read every process under `root`, and decide when to do so again."""
         began, cpu_began = time.time(), time.thread_time()
         row: Sample = {"t": began, "processes": {}}
+        kills = host.system.kills_for_memory()
         self.family = {process.pid: process for process in descendants(root)}
         # During a hold the job's cores are idle, and the kernel does most of a reading's work.
         each: Any = _in_threads if hold else map
@@ -188,6 +216,7 @@ class Recorder:
         for process, reading in zip(self.family.values(), readings, strict=True):
             if reading is not None:
                 row["processes"][str(process.pid)] = reading.figures
+                self._kills_by_pid[process.pid] = kills
             if self.processes.get(process.pid) != process or hold or not self._ready:
                 self.processes[process.pid] = process
                 with contextlib.suppress(psutil.Error):
@@ -214,6 +243,8 @@ class Recorder:
     def _note(self, record: dict[str, Any]) -> None:
         self.run.events.append(record)
         kind = events.KINDS.get(record["event"])
+        if kind in (events.JoinedGroup, events.Loader, events.WorkerReady):
+            self.listener.progress()
         if kind is events.Hold:
             hold = typed(record, events.Hold, self.folder)
             self._holds.setdefault((hold.loader, hold.epoch, hold.last), []).append(hold)
@@ -223,8 +254,14 @@ class Recorder:
             self._open_progress(record["pid"])
         elif kind is events.WorkerStarted:
             self.workers.add(record["worker_pid"])
+            self.listener.starting |= {record["worker_pid"]} - self._ready
+        elif kind is events.WorkerDied and record.get("signal") == "SIGKILL":
+            pid = record["worker_pid"]
+            if host.system.kills_for_memory() > self._kills_by_pid.get(pid, self._kills):
+                self._add([events.KilledForMemory().record(pid, record["t"])])
         elif kind is events.WorkerReady:
             self._ready.add(record["pid"])
+            self.listener.starting.discard(record["pid"])
         elif kind is events.JoinedGroup:
             self._ranks.add(record["pid"])
         elif kind is events.Error and self.first_error is None:

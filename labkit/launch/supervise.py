@@ -46,6 +46,8 @@ class Job:
     warm: bool = False
     steer: Callable[[Recorder], bool] | None = None
     """Is called as the job runs, and returns whether to stop it."""
+    announce: Callable[[Run], None] | None = None
+    """Is called when the job has been silent for long, and again if it then goes on."""
 
 
 @dataclass
@@ -103,7 +105,9 @@ class _Session:
         self.mailbox = Mailbox(self.scratch, create=True)
         self.recorder = Recorder(self.run, self.folder, self.mailbox, job.readers)
         if job.steer:
-            self.recorder.rest = 40
+            self.recorder.rest, self.recorder.listens = 40, False
+        if announce := job.announce:
+            self.recorder.listener.announce = lambda: announce(self.run)
         self.popen: subprocess.Popen[bytes] | None = None
         self.keeper: psutil.Process | None = None
         self.process: psutil.Process | None = None

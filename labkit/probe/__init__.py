@@ -27,9 +27,22 @@ def install() -> None:
     enabled, before = gc.isenabled(), gc.get_count()[0]
     gc.disable()
     try:
-        from . import cuda, errors, lines, loader, log, process, register, worker
+        from . import (
+            cuda,
+            deaths,
+            errors,
+            growth,
+            lines,
+            loader,
+            log,
+            process,
+            register,
+            sentinel,
+            worker,
+        )
 
         parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
+        parts += (sentinel, deaths, growth)
         if log.TUNING:
             from . import trials
 

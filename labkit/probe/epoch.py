@@ -11,8 +11,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import cuda, events, log, own_job, progress, survey
+from . import census, cuda, events, log, own_job, progress, survey
 from .fetches import MOST_STEPS, Meter
+from .growth import growth
 from .hooks import wrap
 from .log import SCRATCH, WATCHING, emit, guard, lose
 from .process import stage
@@ -106,6 +107,10 @@ class Epoch:
             self.steps.append((round(self.asked, 4), round(now, 4)))
             if self.batches == self.steps_wanted:
                 self._report_steps()
+        growth.batches += 1
+        if now > growth.due:
+            growth.mark(batch, from_worker=bool(self.workers))
+            growth.read(now, census.variables, sys.modules["torch"].is_grad_enabled())
         if self.batches == events.PEEK_BATCHES + 1:
             self.followed.long_epochs += 1
         if self.batches >= self.next_report:
@@ -129,6 +134,7 @@ class Epoch:
                 now = min(now, self.given + step_s)
             complete = exhausted or self.batches == self.about.expected_batches
             self._report(now, complete=complete and not self.resumed, ended=True)
+            growth.report()
             if self.followed.meter:
                 self.followed.meter.report()
             if measure and (complete or (self.batches > 1 and not WATCHING)):

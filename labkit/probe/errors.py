@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, events, places, survey
+from . import cuda, deaths, events, places, survey
 from .hooks import after_call, wrap
 from .log import WATCHING, emit, guard
 from .register import in_worker
@@ -25,11 +25,12 @@ _CAUSES: dict[events.Cause, str] = {
     "disk": r"No space left on device|Disk quota exceeded",
     "cuda-fork": r"Cannot re-initialize CUDA in forked subprocess",
     "peer": r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe",
-    "worker-killed": r"is killed by signal: \w+",
+    "worker-killed": r"is killed by signal: [\w ]+",
     "worker-gone": r"exited unexpectedly",
     "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",
 }
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+), in ', re.MULTILINE)
+_UNPICKLES = ("multiprocessing.spawn", "_main")
 _count = 0
 
 
@@ -50,8 +51,11 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
         cause, phrase = _recognise(error)
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         fetching = any(frame.f_code.co_name == "rebuild_storage_fd" for frame, _ in frames)
+        missing = None
         if fetching and isinstance(error, (EOFError, ConnectionError, FileNotFoundError)):
             cause = "worker-gone"  # A tensor is fetched from the worker that made it.
+        elif missing := _not_importable(error, frames):
+            cause, phrase = "not-importable", f"a new process cannot import {missing}"
         elif during == "starting":
             cause = "worker-gone"  # Nobody is left to read its pickle.
         from_worker = "in DataLoader worker" in str(error)
@@ -66,6 +70,7 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             text = "".join(lines)[-20_000:]
         event = events.Error(during, where, text, cause, from_worker)
+        event.culprit = missing
         _add_limits(event)
         if loader is not None and (refused := survey.unpicklable(loader)):
             event.path, event.culprit, event.defined = refused
@@ -75,7 +80,18 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
 
 def _recognise(error: BaseException) -> tuple[events.Cause | None, str]:
     matches = {cause: re.search(pattern, str(error)) for cause, pattern in _CAUSES.items()}
+    if "DataLoader worker" in str(error) and deaths.bus_error_elsewhere():
+        del matches["shared-memory"]
     return next(((cause, match[0]) for cause, match in matches.items() if match), (None, ""))
+
+
+def _not_importable(error: BaseException, frames: list[tuple[Any, int]]) -> str | None:
+    """The name that a new process missed as it unpickled what it was sent."""
+    inner = next((f for f, _ in frames if "importlib" not in f.f_code.co_filename), None)
+    if inner is None or (inner.f_globals.get("__name__"), inner.f_code.co_name) != _UNPICKLES:
+        return None
+    name = re.search(r"(?:attribute|No module named) '([\w.]+)'", str(error))
+    return name[1] if name else None
 
 
 def brief(error: BaseException) -> str:

@@ -23,6 +23,7 @@ Cause = Literal[
     "worker-killed",
     "worker-gone",
     "rank-killed",
+    "not-importable",
 ]
 During = Literal["uncaught", "iter", "next", "starting", "pickling", "sending", "exiting"]
 
@@ -54,6 +55,7 @@ class Event:
 class Started(Event, name="start"):
     parent: int
     forked: bool
+    probe: int = 1  # From 2 on it follows hangs, deaths, growth, stale workers and connections.
 
 
 @dataclass
@@ -123,6 +125,15 @@ class LargeObject(TypedDict):
     digest: str
 
 
+class SharedObject(TypedDict):
+    """A part of a dataset that lies in shared memory."""
+
+    path: str
+    segment: int  # An inode.
+    mib: float
+    digest: str
+
+
 class Subset(TypedDict):
     length: int | None  # Of the dataset that it was cut from.
     indices: str | None  # A digest.
@@ -161,6 +172,7 @@ class Loader(Event, name="loader"):
     prefetch_factor: int | None = None
     pin_memory: bool | None = None
     in_order: bool | None = None
+    shared_objects: list[SharedObject] | None = None
 
 
 @dataclass
@@ -298,6 +310,102 @@ class States(Event, name="states"):
     reseeds: bool
     reorders: bool
     locks: bool
+    loader: int | None = None
+    epoch: int | None = None
+
+
+@dataclass
+class Stale(Event, name="stale"):
+    """The rank has changed these parts of the dataset, and this worker has them as they were."""
+
+    nth: int
+    paths: list[str]
+
+
+@dataclass
+class ReadsConnection(Event, name="reads_connection"):
+    """A worker reads from a socket that was open at the fork."""
+
+    inode: int
+    path: str | None
+    where: str | None
+    locks: bool
+
+
+# Hangs, deaths and growth.
+
+Frame = tuple[str, str, bool]  # A place, its function, and whether that is the user's code.
+Reading = tuple[float, int, float, bool]  # The time, batches so far, MiB, and whether it trains.
+
+
+class Batch(TypedDict):
+    """The last one that a worker began."""
+
+    reading: bool  # Else it was finished.
+    size: int  # A stream's is 0.
+    samples: list[int]  # The first few hundred.
+
+
+@dataclass
+class Silence(Event, name="silence"):
+    """No rank has had a batch for a while. The recorder writes it, with a `Stack` of the same time."""
+
+    quiet_s: float
+    step_s: float | None
+    patience_s: float  # From this length on, a silence is announced.
+    earlier_s: float = 0  # The longest one at the same lines that came to an end.
+    others_work: bool = False  # A process without a stack computes.
+    starting: int = 0  # Workers that still import, and so have no stack.
+    ended: bool = False
+
+
+@dataclass
+class Stack(Event, name="stack"):
+    """Where a rank or worker is. Frames are innermost first, and none if it did not answer."""
+
+    frames: list[Frame]
+    threads: list[list[Frame]] | None = None
+    sample: int | None = None
+    # Only a forked worker has these.
+    lock: str | None = None
+    held_at_fork: bool | None = None
+    threads_at_fork: list[str] | None = None  # Where the rank's other threads were.
+    alone: bool | None = None  # It has no other thread.
+    # From the recorder.
+    same_s: float = 0  # For this long it has been at that sample, or at those lines of the user's.
+    works: bool = False  # It has used a core since, or has waited for one.
+    batch: Batch | None = None
+    state: Literal["stopped", "keeps the GIL"] | None = None
+
+
+@dataclass
+class WorkerDied(Event, name="worker_died"):
+    worker_pid: int
+    exit_code: int
+    signal: str | None = None
+    batch: Batch | None = None
+    frames: list[Frame] | None = None  # Those of a crash.
+
+
+@dataclass
+class KilledForMemory(Event, name="killed_for_memory"):
+    """The kernel's count of such kills rose as this worker died. The recorder writes it."""
+
+
+class Grown(TypedDict):
+    path: str
+    kind: Literal["container", "plain", "buffer", "memoised", "graph", "graphs", "batches"]
+    items: int
+    mib: float  # An estimate, which is whole only for "plain" items, a buffer and batches.
+    bound: int | None  # The most items that it will hold.
+
+
+@dataclass
+class Growth(Event, name="growth"):
+    """A process's readings since its last such event, and what has grown since the last count."""
+
+    readings: list[Reading]
+    grown: list[Grown] | None = None
 
 
 # Tuning. These events are never saved.

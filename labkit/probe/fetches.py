@@ -20,6 +20,7 @@ LEAST_S = 0.02  # Less reading than this is not worth an event.
 QUICK_S, QUICK_RUN = 0.0001, 200  # After a run of such quick fetches, the rank times one in 16.
 
 asked_for_worker: set[int] = set()  # The processes whose dataset did, while it is tuned.
+_pythons: set[int | None] = set()  # Kept, since one that is ending is no longer listed as Python's.
 
 
 class Meter:
@@ -115,9 +116,9 @@ def _queued_s() -> float | None:
 
 def _pool_threads() -> dict[str, float]:
     """The CPU seconds of threads that Python did not start, such as OpenBLAS's and OpenCV's."""
-    pythons = [thread.native_id for thread in threading.enumerate()]
-    pythons += [threading.get_native_id(), sampler.native_id]
+    _pythons.update(thread.native_id for thread in threading.enumerate())
+    _pythons.update([threading.get_native_id(), sampler.native_id])
     with contextlib.suppress(OSError):
-        others = set(os.listdir("/proc/self/task")) - set(map(str, pythons))
+        others = set(os.listdir("/proc/self/task")) - set(map(str, _pythons))
         return {name: times[0] for name in others if (times := _schedule(f"self/task/{name}"))}
     return {}

@@ -9,24 +9,19 @@ from __future__ import annotations
 
 import _thread
 import functools
-import gc
 import os
 import sys
 import time
-from collections.abc import Callable
-from itertools import accumulate, chain, islice, repeat, takewhile
-from operator import attrgetter, methodcaller
+from itertools import takewhile
 from types import CodeType
-from typing import Any
 
-from . import events, places
+from . import events, places, stacks
 from .log import guard
+from .stacks import FETCH, PROBE
 
 PAUSE_S, EARLY_S, PROMPT_S = 0.008, 0.006, 0.00005
 IDLE_S = 1.0  # The thread ends when nothing has been read for this long.
 MOST_LINES = 200
-_FETCH = os.path.join("torch", "utils", "data", "_utils", "fetch.py")
-_PROBE = os.path.dirname(os.path.abspath(__file__))
 
 Tally = dict[tuple[str, str, str], float]  # Seconds by place, function and what that calls.
 _is_users = functools.lru_cache(1024)(places.is_users)
@@ -78,7 +73,9 @@ class Sampler:
             if self.stay.acquire(timeout=min(EARLY_S, max(0.0002, due - time.time()))):
                 return False
             for thread, tally in self.reading.copy().items():
-                if (key := _blame(_stack(thread))) and len(tally) < MOST_LINES:
+                if (key := _blame(stacks.read(thread, "f_code", "f_lineno"))) and len(
+                    tally
+                ) < MOST_LINES:
                     tally[key] = tally.get(key, 0) + stands_for_s
             return True
         finally:
@@ -94,29 +91,14 @@ def install() -> None:
         os.register_at_fork(before=sampler.stop, after_in_child=lambda: Sampler.__init__(sampler))
 
 
-def _stack(thread: int) -> list[tuple[CodeType, int | None]]:
-    """Another thread's code and lines, innermost first, read without running a line of Python.
-
-    If that thread ran on meanwhile, Python 3.11 could hand out a frame that has been freed. A
-    garbage collection would let it run. So the walk is one call, made of built-in parts.
-    """
-    top = map(methodcaller("get", thread), islice(iter(sys._current_frames, None), 1))
-    frames: Any = accumulate(chain(top, repeat("f_back")), getattr)
-    found: list[tuple[CodeType, int | None]] = []
-    lines = map(attrgetter("f_code", "f_lineno"), takewhile(bool, frames))
-    walk: Callable[[], None] = functools.partial(found.extend, lines)
-    list(map(methodcaller("__call__"), [gc.disable, walk, gc.enable] if gc.isenabled() else [walk]))
-    return found
-
-
 def _blame(whole: list[tuple[CodeType, int | None]]) -> tuple[str, str, str] | None:
     """The innermost line of the user's inside the fetch, or else the outermost of a library's."""
-    inside = list(takewhile(lambda one: not one[0].co_filename.endswith(_FETCH), whole))
-    own_work = [code.co_name for code, _ in inside if code.co_filename.startswith(_PROBE)]
+    inside = list(takewhile(lambda one: not one[0].co_filename.endswith(FETCH), whole))
+    own_work = [code.co_name for code, _ in inside if code.co_filename.startswith(PROBE)]
     stack = [
         (code, line or code.co_firstlineno)
         for code, line in inside
-        if not code.co_filename.startswith(_PROBE)
+        if not code.co_filename.startswith(PROBE)
     ]
     if len(inside) == len(whole) or not stack or "fingerprint" in own_work:
         return None

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import errors, events, places, register
+from . import deaths, errors, events, inherited, places, register
 from .epoch import Epoch
 from .hooks import after_call, expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
 from .register import MODULE
+from .sentinel import sentinel
+from .staleness import Original
 from .walk import is_a
 
 
@@ -70,6 +73,12 @@ def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: An
                 epoch = iterator._labkit_epoch = Epoch(followed)
     if epoch is None:
         return original(iterator, *args, **kwargs)
+    with guard:
+        sentinel.start()
+        if earlier is not None and earlier.workers and hasattr(iterator, "_labkit_original"):
+            iterator._labkit_original.compare(loader, earlier.workers[0])
+        elif epoch.about.persistent:
+            iterator._labkit_original = Original(loader)
     outer = starting.epoch, starting.loader
     starting.epoch, starting.loader = epoch, loader
     try:
@@ -125,6 +134,9 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
         raise
     except Exception as error:
         errors.record(error, "next")
+        with guard:
+            if isinstance(error, (EOFError, OSError)) and "DataLoader worker" not in str(error):
+                deaths.ask_the_forkserver(getattr(iterator, "_workers", []))
         epoch.batch_lost()
         raise
     finally:
@@ -155,10 +167,12 @@ def _retire_worker(original: Callable[..., Any], iterator: Any, *args: Any, **kw
     """A stream's workers stop one by one, so its epoch is measured before the first goes."""
     with guard:
         epoch = _epoch_of(iterator)
-        running = epoch and not epoch.stopping and epoch.pid == os.getpid()
-        # A worker that has run out is alive. One that has died is retired here too.
-        if epoch and running and iterator._workers[args[0]].is_alive():
-            epoch.measure()
+        if epoch and not epoch.stopping and epoch.pid == os.getpid():
+            worker = iterator._workers[args[0]]
+            if worker.is_alive():  # It has run out. One that has died is retired here too.
+                epoch.measure()
+            elif epoch.workers:
+                deaths.died(worker.pid, worker.exitcode)
     return original(iterator, *args, **kwargs)
 
 
@@ -173,6 +187,11 @@ def _shutdown(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs:
     result = original(iterator, *args, **kwargs)
     with guard:
         emit(events.Shutdown(*epoch.key, seconds=time.time() - began))
+        for worker in iterator._workers if epoch.workers else ():
+            if (
+                worker._popen and worker._popen.returncode != -signal.SIGTERM
+            ):  # That is torch's own.
+                deaths.died(worker.pid, worker._popen.returncode)
     return result
 
 
@@ -183,6 +202,7 @@ def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
     starting.pickled = None
     with guard:
         emit(events.StartingWorker(*epoch.key, worker=len(epoch.workers)))
+        inherited.note_threads()
     began = time.time()
     try:
         original(worker)

@@ -12,14 +12,14 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
-from .events import Error, Event, ProbeFault
+from .events import Error, Event, ProbeFault, WorkerDied
 
 RUN = os.environ.get("LABKIT_RUN", "")
 SCRATCH = os.environ.get("LABKIT_SCRATCH", "")
 # A user's own script is watched: keep none of its text, and never make it wait for long.
 WATCHING = os.environ.get("LABKIT_MODE") == "watch"
 TUNING = bool(os.environ.get("LABKIT_TUNE"))
-# Past the first size only errors are written, and past the second nothing.
+# Past the first size only failures are written, and past the second nothing.
 FULL_BYTES, LIMIT_BYTES = 16 * 2**20, 17 * 2**20
 
 MAILBOX, LOST = "mailbox", b"!"
@@ -59,8 +59,9 @@ def is_short() -> bool:
 def emit(event: Event, t: float | None = None) -> bool:
     """Append one event in one write. Returns whether there was room for it."""
     line = json.dumps(event.record(os.getpid(), t or time.time()), separators=(",", ":")) + "\n"
+    limit = LIMIT_BYTES if isinstance(event, (Error, WorkerDied)) else FULL_BYTES
     try:
-        if _lost or size() > (LIMIT_BYTES if isinstance(event, Error) else FULL_BYTES):
+        if _lost or size() > limit:
             return False
         if os.write(_descriptor, line.encode()) == len(line):
             return True

@@ -45,7 +45,8 @@ def name(file: str, line: int) -> str:
         if root and file.startswith(root + os.sep):
             file = file[len(root) + 1 :]
             break
-    return f"{file.rpartition('-packages' + os.sep)[2]}:{line}"
+    file = file.rpartition("-packages" + os.sep)[2].removeprefix(_STANDARD_LIBRARY + os.sep)
+    return f"{file}:{line}"
 
 
 def own(lines: list[tuple[str, int]]) -> list[str]:

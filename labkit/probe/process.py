@@ -65,7 +65,7 @@ def _keep_the_compiler_out(rules: Any) -> None:
 def _born(forked: bool) -> None:
     with guard:
         ready.born, ready.imported, ready.unpickled = time.time(), None, None
-        emit(events.Started(parent=os.getppid(), forked=forked))
+        emit(events.Started(parent=os.getppid(), forked=forked, probe=2))
 
 
 def _imported(name: str | None) -> None:

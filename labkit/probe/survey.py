@@ -34,13 +34,14 @@ def parts(loader: Any) -> dict[str, Any]:
 
 def fingerprint(sample: Any, budget: int = 60) -> str | None:
     """A digest of a sample's contents, or None if it shows none that can be read."""
-    contents = [_content(n.value) for n in walk({"": sample}, budget=budget, peek=8) if n.pickled]
-    return digest(contents) if any(content is not None for content in contents) else None
+    contents = [content(n.value) for n in walk({"": sample}, budget=budget, peek=8) if n.pickled]
+    return digest(contents) if any(one is not None for one in contents) else None
 
 
 def dataset(loader: Any, about: events.Loader) -> None:
     """Where a dataset keeps its memory, and enough to tell whether two ranks have the same one."""
     objects: dict[str, tuple[events.LargeObject, list[Any]]] = {}
+    shared: dict[str, tuple[int, float]] = {}
     contents, on_gpu, counted = [], [], set()
     nodes = list(walk(parts(loader)))
     for node in nodes:
@@ -48,14 +49,16 @@ def dataset(loader: Any, about: events.Loader) -> None:
         if is_a(value, *own_job.DEVICE_TENSOR) or (_is_tensor(value) and value.is_cuda):
             on_gpu += [path] if node.pickled else []
             continue
-        address, size = _buffer(value)
-        mapped = _mapped_file(address) if size >= 2**20 else None
-        content = (mapped, size) if mapped else _content(value)
-        contents.append(content)
+        address, size = buffer(value)
+        mapped, segment = _mapped_file(address) if size >= 2**20 else (None, None)
+        contents.append((mapped, size) if mapped and not segment else content(value))
         held, inside = objects.setdefault(path, (_empty(node), []))
-        inside.append(content)
+        inside.append(contents[-1])
+        if segment and segment not in counted:
+            counted.add(segment)
+            shared[path] = segment, shared.get(path, (0, 0))[1] + node.weight * size
         # Only the pages with reference counts are copied on read, and a large buffer has none.
-        held["object_bytes"] += node.weight * (_own_size(value) + (size if size < PAGE else 0))
+        held["object_bytes"] += node.weight * (own_size(value) + (size if size < PAGE else 0))
         if size >= PAGE and not mapped and address not in counted:
             counted.add(address)
             held["buffer_bytes"] += node.weight * size
@@ -63,6 +66,15 @@ def dataset(loader: Any, about: events.Loader) -> None:
         held["digest"] = digest(inside)
     large = [held for held, _ in objects.values() if _bytes(held) >= 2**20]
     about.large_objects = sorted(large, key=_bytes, reverse=True)[:5]
+    about.shared_objects = [
+        {
+            "path": path,
+            "segment": segment,
+            "mib": size / 2**20,
+            "digest": objects[path][0]["digest"],
+        }
+        for path, (segment, size) in list(shared.items())[:5]
+    ]
     about.digest = digest(contents)
     about.reads_rank = bool(_names(nodes) & {"get_rank", "environ", "getenv"})
     about.gpu_tensors = on_gpu[:5]
@@ -102,8 +114,14 @@ def tensor_bytes(batch: Any) -> int:
     """What a batch takes in shared memory. Anything but a tensor goes through a pipe."""
     nodes = walk({"": batch}, budget=200, peek=4)
     return round(
-        sum(n.weight * _buffer(n.value)[1] for n in nodes if n.pickled and _is_tensor(n.value))
+        sum(n.weight * buffer(n.value)[1] for n in nodes if n.pickled and _is_tensor(n.value))
     )
+
+
+def largest_tensor(batch: Any) -> Any:
+    nodes = walk({"": batch}, budget=40, peek=2)
+    on_cpu = [n.value for n in nodes if n.pickled and _is_tensor(n.value) and buffer(n.value)[1]]
+    return max(on_cpu, key=lambda tensor: buffer(tensor)[1], default=None)
 
 
 def size(value: Any) -> int | None:
@@ -117,7 +135,7 @@ def unpicklable(loader: Any) -> tuple[str, str, str | None] | None:
     """The first object that pickle refuses: its path, its name and where it was defined."""
     for node in walk(parts(loader)):
         value, kind = node.value, type(node.value)
-        if not node.pickled or issubclass(kind, ATOMS) or _buffer(value)[1]:
+        if not node.pickled or issubclass(kind, ATOMS) or buffer(value)[1]:
             continue
         if kind.__module__.startswith("multiprocessing"):
             continue  # These pickle only while a process is being started.
@@ -162,13 +180,13 @@ def _bytes(held: events.LargeObject) -> float:
     return held["object_bytes"] + held["buffer_bytes"]
 
 
-def _own_size(value: Any) -> int:
+def own_size(value: Any) -> int:
     if type(value) in (str, int, float, list, tuple, dict, set):
         return sys.getsizeof(value)
     return 400 if _is_tensor(value) else type(value).__basicsize__ + 16
 
 
-def _buffer(value: Any) -> tuple[int, int]:
+def buffer(value: Any) -> tuple[int, int]:
     """The address and size of the memory behind an array, a tensor or bytes."""
     if is_a(value, "numpy", "ndarray"):
         return value.__array_interface__["data"][0], value.nbytes
@@ -179,20 +197,21 @@ def _buffer(value: Any) -> tuple[int, int]:
     return 0, 0
 
 
-def _mapped_file(address: int) -> str | None:
-    """The file or shared memory that an address lies in. Such memory is no private copy."""
+def _mapped_file(address: int) -> tuple[str | None, int | None]:
+    """The file that an address lies in, which is no private copy. Of shared memory, also its inode."""
     if sys.platform != "linux":
-        return None
+        return None, None
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             span, _, _, _, inode, *path = line.split(None, 5)
             low, high = (int(edge, 16) for edge in span.split(b"-"))
-            if low <= address < high:
-                return None if inode == b"0" else repr(path)
-    return None
+            if low <= address < high and inode != b"0":
+                in_memory = b"".join(path).startswith((b"/dev/shm/", b"/dev/zero", b"/memfd:"))
+                return repr(path), int(inode) if in_memory else None
+    return None, None
 
 
-def _content(value: Any) -> Any:
+def content(value: Any) -> Any:
     if type(value) in (str, bytes):
         return len(value), value[:200], value[-200:]
     if type(value) in (int, float, bool, range):
@@ -201,7 +220,7 @@ def _content(value: Any) -> Any:
         return value.tobytes()
     if is_a(value, "numpy", "ndarray") and not value.dtype.hasobject:
         return value.shape, value.flat[:: value.size // LONG | 1][:LONG].tobytes()
-    if _is_tensor(value) and _buffer(value)[1]:
+    if _is_tensor(value) and buffer(value)[1]:
         while not value.is_contiguous():
             value = value[len(value) // 2]  # Flattening it whole would copy it.
         return value.detach().view(-1)[:: value.numel() // LONG | 1][:LONG].tolist()

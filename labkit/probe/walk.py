@@ -6,6 +6,7 @@ a long container only a few items are visited, each standing for its share of th
 
 from __future__ import annotations
 
+import dis
 import functools
 import itertools
 import sys
@@ -55,13 +56,20 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def walk(roots: dict[str, Any], *, budget: int = 4000, peek: int = 12) -> Iterator[Node]:
-    """Breadth first, so each object gets its shortest path. `peek` items per long container."""
+def walk(
+    roots: dict[str, Any], *, budget: int = 4000, peek: int = 12, every_atom: bool = False
+) -> Iterator[Node]:
+    """Breadth first, so each object gets its shortest path. `peek` items per long container.
+
+    Two fields that are both 0 are one object. With `every_atom`, it is given under both paths.
+    """
     queue = deque(Node(path, value) for path, value in roots.items())
     seen: dict[int, Any] = {}
     while queue and len(seen) < budget:
         node = queue.popleft()
         if id(node.value) in seen:
+            if every_atom and issubclass(type(node.value), ATOMS):
+                yield node
             continue
         seen[id(node.value)] = node.value
         yield node
@@ -81,10 +89,21 @@ def names_used(value: Any) -> set[str]:
     """The global and attribute names in a function of the user's, nested code included."""
     if type(value) is not types.FunctionType or not is_users(value.__code__.co_filename):
         return set()
-    codes = [value.__code__]
+    return {name for code in _with_nested(value.__code__) for name in code.co_names}
+
+
+@functools.lru_cache(256)
+def _globals_read(function: types.CodeType) -> set[str]:
+    """`self.epoch` has nothing to do with a global that is also called `epoch`."""
+    steps = (step for code in _with_nested(function) for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
+def _with_nested(function: types.CodeType) -> list[types.CodeType]:
+    codes = [function]
     for code in codes:
         codes.extend(c for c in code.co_consts if isinstance(c, types.CodeType))
-    return {name for code in codes for name in code.co_names}
+    return codes
 
 
 def _items(value: Any, count: int, peek: int) -> list[tuple[str, Any]]:
@@ -146,7 +165,9 @@ def _is_users_class(owner: type) -> bool:
 def _reached_by_code(node: Node) -> Iterator[Node]:
     function = node.value
     for name in sorted(names_used(function) & function.__globals__.keys()):
-        yield Node(name, function.__globals__[name], pickled=False)
+        value = function.__globals__[name]
+        if type(value) is types.ModuleType or name in _globals_read(function.__code__):
+            yield Node(name, value, pickled=False)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):  # noqa: B905
         try:
             yield Node(f"{node.path}.{name}", cell.cell_contents, pickled=False)

@@ -11,13 +11,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, events, process
+from . import cuda, deaths, events, inherited, log, process, staleness
 from .fetches import Meter
+from .growth import growth
 from .hooks import after_call, wrap
 from .lines import sampler
 from .loader import starting
 from .log import emit, guard
 from .register import MODULE, in_worker
+from .sentinel import sentinel
 from .survey import digest, fingerprint, parts
 from .walk import Node, is_a, names_used, walk
 
@@ -56,8 +58,20 @@ class _Reader:
         self.fetches = 0
         self.fingerprints: list[str | None] = []
         self.states: list[dict[str, Any]] = []
-        self.nodes = _look(self.roots) if self.in_worker else []
-        self.note_state()
+        self.nodes = _look(self.roots) if self.in_worker or self._is_a_ranks_first() else []
+        if self.in_worker:
+            self.note_state()
+
+    def _is_a_ranks_first(self) -> bool:
+        """One rank alone can repeat no other's random draws."""
+        group = sys.modules["torch"].distributed
+        first = self.key is not None and self.key[1] == 0
+        return first and group.is_available() and group.is_initialized()
+
+    def fetching(self) -> None:
+        """A rank's steps draw random numbers too, so only its first fetch is followed."""
+        if not self.fetches and self._is_a_ranks_first():
+            self.note_state()
 
     def fingerprint_and_collate(self, samples: Any) -> Any:
         with guard:
@@ -68,9 +82,8 @@ class _Reader:
 
     def note_state(self) -> None:
         """The state of each random generator, and the position of each inherited file."""
-        if self.in_worker:
-            held = {node.path: _state(node.value) for node in self.nodes}
-            self.states.append({**_global_states(), **held})
+        held = {node.path: _state(node.value) for node in self.nodes}
+        self.states.append({**_global_states(), **held})
 
     def fetched(self, index: Any, began: float, ended: bool) -> None:
         self.fetches += 1
@@ -78,7 +91,7 @@ class _Reader:
             emit(events.FirstFetch(self.nth, began))
         if self.in_worker and (self.fetches == 1 or cuda.seen.unreported):
             cuda.report_contexts()
-        if self.fetches <= STATE_FETCHES and self.in_worker and not ended:
+        if self.states and self.fetches <= (STATE_FETCHES if self.in_worker else 1) and not ended:
             self.note_state()
             if self.fetches in (1, STATE_FETCHES):
                 self._report_states()
@@ -105,10 +118,9 @@ class _Reader:
                 files=files,
                 reseeds=bool(names & _RESEEDS),
                 reorders=bool(names & _REORDERS),
-                locks=any(
-                    is_a(n.value, "multiprocessing.synchronize", "SemLock") for n in self.nodes
-                ),
+                locks=inherited.has_a_shared_lock(self.nodes),
             )
+            states.loader, states.epoch = self.key or (None, None)
             emit(states)
 
 
@@ -129,13 +141,19 @@ def _forked() -> None:
     with guard:
         _passes, _meter = 0, None
         if starting.loader is not None:
-            nodes = walk(parts(starting.loader), budget=600, peek=0)
+            roots = parts(starting.loader)
+            nodes = list(walk(roots, budget=600, peek=0))
+            if not log.TUNING:
+                inherited.forked(roots, nodes)
             _inherited_files[:] = [node.value for node in nodes if _is_file(node.value)]
         starting.epoch = starting.loader = None
 
 
 def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     global _passes, _meter
+    with guard:
+        if _passes and in_worker():  # Before a stream's `__iter__`, which may change it.
+            staleness.answer(args[1], args[3], _passes)
     fetcher = original(*args, **kwargs)
     with guard:
         reader = None
@@ -163,6 +181,7 @@ def _worker_meter() -> Meter:
 def _worker_ends(_: Any) -> None:
     if _meter is not None:
         _meter.report()
+        growth.report()
 
 
 def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,11 +193,20 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
         meter.skip -= 1
     elif meter is not None:
         original = functools.partial(meter.timed, original)
+    if meter is _meter and sentinel.in_worker:
+        original = functools.partial(deaths.noted, original)
+        with guard:
+            growth.batches += 1
+            if (now := time.time()) > growth.due:
+                dataset = sys.modules["torch.utils.data"].get_worker_info().dataset
+                growth.read(now, lambda: {"dataset": dataset, "collate_fn": fetcher.collate_fn})
     if reader is None:
         batch = original(fetcher, *args, **kwargs)
         if cuda.seen.unreported and _passes:  # A worker came to CUDA late in its epoch.
             cuda.report_contexts()
         return batch
+    with guard:
+        reader.fetching()
     began, ended = time.time(), True
     try:
         batch = original(fetcher, *args, **kwargs)

@@ -1,6 +1,7 @@
 """The report on a run, or on two runs as before and after: text, notebook HTML, or one file."""
 
 import base64
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -214,4 +215,5 @@ def _finding_text(finding: Finding) -> str:
     return (
         f"{finding.severity.upper()} {finding.code} at {finding.where}\n"
         f"  {finding.message}\n  Fix: {finding.fix} (lesson {finding.lesson})"
+        + (f"\n\n{textwrap.indent(finding.details, '  ')}" if finding.details else "")
     )

@@ -11,11 +11,14 @@ from labkit.analysis.tables.rows import Finding
 
 # In the order in which they are shown.
 for _topic in (
+    "hang",
+    "deaths",
     "startup",
     "memory",
+    "growth",
     "gpu",
     "data",
-    "randomness",
+    "inheritance",
     "settings",
     "bottleneck",
     "threads",

@@ -18,6 +18,7 @@ class Found:
     """For a case that the registered fix does not fit."""
     weight: float = 0
     """How bad it is. Of several at one place, the worst is quoted."""
+    details: str | None = None
 
 
 Look = Callable[[Evidence], Iterable[Found]]
@@ -40,6 +41,7 @@ class Check:
                 where=found.where,
                 fix=found.fix or self.fix,
                 lesson=self.lesson,
+                details=found.details,
             )
 
     def lacks(self, evidence: Evidence) -> str | None:

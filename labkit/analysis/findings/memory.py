@@ -89,6 +89,30 @@ def copied_per_rank(evidence: Evidence) -> Iterator[Found]:
                 held.path,
                 weight=size,
             )
+    yield from _shared_per_rank(evidence)
+
+
+def _shared_per_rank(evidence: Evidence) -> Iterator[Found]:
+    """Shared memory is one copy only if every rank maps the same segment."""
+    trace = evidence.trace
+    parts = [
+        (trace.identity(pid), part)
+        for (pid, _), loader in trace.loaders.items()
+        for part in loader.shared_objects or ()
+    ]
+    for copies in grouped(parts, lambda one: (one[0]["host"], one[1]["path"], one[1]["digest"])):
+        (who, part), segments = copies[0], {part["segment"] for _, part in copies}
+        count = min(len(segments), len({who["rank"] for who, _ in copies}))
+        if part["mib"] * (count - 1) >= WASTE_MIB:
+            yield Found(
+                f"{count} ranks on {who['host']} have each put the same {part['path']} of about "
+                f"{part['mib']:,.0f} MiB in shared memory of their own. A rank shares that with its "
+                "workers, but not with other ranks.",
+                part["path"],
+                fix="Save it to a file once, and map that in each rank with torch.load(path, "
+                "mmap=True). Or make it before mp.spawn, and pass it as an argument.",
+                weight=part["mib"],
+            )
 
 
 def _exhausted(evidence: Evidence, cause: Cause) -> Iterator[Found]:

@@ -149,3 +149,21 @@ def queues(evidence: Evidence) -> str | None:
 def loader_settings(evidence: Evidence) -> str | None:
     known = all(loader.pin_memory is not None for loader in evidence.all(Loader))
     return None if known else "this run was made before labkit recorded all of a loader's settings"
+
+
+def a_closer_look(evidence: Evidence) -> str | None:
+    found = any(event.probe > 1 for event in evidence.trace.all(events.Started))
+    return None if found else "this run was made before labkit looked for it"
+
+
+def readings_of_growth(evidence: Evidence) -> str | None:
+    if evidence.trace.meta["machine"]["system"] != "Linux":
+        return "growth is followed on Linux only"
+    return a_closer_look(evidence)
+
+
+def a_second_pass(evidence: Evidence) -> str | None:
+    """Of each loader with persistent workers. Other workers cannot miss a change."""
+    kept = [loader for loader, *_ in evidence.loaders() if loader.persistent]
+    again = all(any(e.epoch and e.batches for e in evidence.of(one, Epoch)) for one in kept)
+    return None if again else "it takes two epochs"

@@ -2,16 +2,26 @@
 
 import statistics
 from collections.abc import Iterator
+from itertools import pairwise
 
 from labkit.analysis.findings import needs
 from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
-from labkit.analysis.tables.rows import Error, Startup
+from labkit.analysis.tables.rows import Error, Loader, Startup, Worker
 from labkit.text import counted
 
 LESSON = "01_start_methods"
 SLOW_S = 0.5
 VERY_SLOW_S = 10.0
+PIPE_BYTES = 65536  # A larger pickle blocks the rank, so that workers start one by one.
+PERSISTENT = (
+    "Set persistent_workers=True, to pay this once. Such workers never see a later change to the "
+    "dataset, as by its own set_epoch."
+)
+OTHER_METHOD = (
+    'On Linux, "forkserver" with torch preloaded skips the imports. "fork" skips pickling too, but '
+    "can hang beside NCCL or other threads."
+)
 
 
 @finding(
@@ -42,6 +52,13 @@ def unpicklable(evidence: Evidence) -> Iterator[Found]:
         yield Found(
             f"{culprit} cannot be pickled, so it cannot reach a worker that is not forked.",
             error.defined or error.path or error.where,
+        )
+    for error in [e for e in errors if e.cause == "not-importable"][:1]:
+        yield Found(
+            f"A worker that is not forked must import {error.culprit} by its name, and cannot. A new "
+            'process lacks what is defined in a notebook, or under `if __name__ == "__main__":`.',
+            next((one.where for one in evidence.all(Loader)[::-1] if one.num_workers), None),
+            fix=f"Define {error.culprit} at the top level of a .py file on the path, and import it.",
         )
     for error in [
         e for e in errors if e.during == "sending" and e.role == "worker" and not e.cause
@@ -80,15 +97,16 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
         )
         repeated = len(epochs) > 1
         costly = repeated or (seconds > VERY_SLOW_S and not loader.persistent)
-        fixes = [] if loader.persistent else ["Set persistent_workers=True, to pay this once."]
+        fixes = [] if loader.persistent else [PERSISTENT]
         if start.start_method != "fork":
-            fixes.append('On Linux, multiprocessing_context="fork" skips imports and pickling.')
+            fixes.append(OTHER_METHOD)
         if (start.pickle_bytes or 0) > 2**20:
             fixes.append("A dataset kept in a labkit.SharedList pickles to a few hundred bytes.")
         yield Found(
             f"Starting {counted(start.workers_started, 'worker')} took {seconds:.1f} s"
             f"{', again in every epoch' if repeated else ''}. The start method is "
-            f"{start.start_method}: {origin}. A worker spent {_spent(start)}.{size}",
+            f"{start.start_method}: {origin}. A worker spent {_spent(start)}.{size}"
+            f"{_in_turn(evidence, start)}",
             loader.where,
             problem=costly and not unsure,
             fix=" ".join(fixes),
@@ -99,6 +117,21 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
 def _start_s(start: Startup) -> float:
     """The wait for the first batch, less the time that reading it took."""
     return (start.first_batch_s or start.iter_s) - (start.phases.first_fetch_s or 0)
+
+
+def _in_turn(evidence: Evidence, start: Startup) -> str:
+    """Said only where each worker's start was seen to wait for the imports of the one before."""
+    same = (start.host, start.rank, start.loader, start.epoch)
+    own = [w for w in evidence.all(Worker) if (w.host, w.rank, w.loader, w.epoch) == same]
+    gaps = [(b.began_s - a.began_s, a.phases.import_s or 0) for a, b in pairwise(own)]
+    if (start.pickle_bytes or 0) <= PIPE_BYTES or not gaps:
+        return ""
+    if not all(gap > max(0.1, import_s / 2) for gap, import_s in gaps):
+        return ""
+    return (
+        f" The workers start one after another, {statistics.median(gap for gap, _ in gaps):.1f} s "
+        "apart: a pickle above 64 KiB makes the rank wait for each."
+    )
 
 
 def _spent(start: Startup) -> str:

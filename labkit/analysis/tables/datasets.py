@@ -100,21 +100,19 @@ def readers(trace: Trace) -> Iterable[rows.Reader]:
         new = rows.Reader(**trace.identity(pid), loader=loader, epoch=epoch, worker=worker)
         return found.setdefault((pid, loader, epoch), new)
 
-    def of_worker(pid: int, nth: int) -> rows.Reader | None:
-        if (started := trace.who(pid).started_in) is None:
+    def of(event: events.FirstSamples | events.States) -> rows.Reader | None:
+        if event.loader is not None and event.epoch is not None:
+            return reader(event.pid, event.pid, event.loader, event.epoch)
+        if (started := trace.who(event.pid).started_in) is None:
             return None
-        return reader(pid, started[0], started[1], started[2] + nth)
+        return reader(event.pid, started[0], started[1], started[2] + (event.nth or 0))
 
     for first in trace.all(events.FirstSamples):
-        if first.loader is None or first.epoch is None:
-            row = of_worker(first.pid, first.nth or 0)
-        else:
-            row = reader(first.pid, first.pid, first.loader, first.epoch)
-        if row:
+        if row := of(first):
             row.first_indices = row.first_indices or first.batch
             row.fingerprints += first.fingerprints
     for states in trace.all(events.States):
-        if row := of_worker(states.pid, states.nth):
+        if row := of(states):
             row.generators, row.files = states.generators, states.files
             row.reseeds, row.reorders, row.locks = states.reseeds, states.reorders, states.locks
     return found.values()

@@ -6,10 +6,7 @@ from labkit.analysis.tables import rows
 from labkit.analysis.tables.trace import Trace
 from labkit.probe import events
 
-WORKER_GONE = (
-    "A worker ended without an error of its own. It was killed, perhaps for lack of memory, or it "
-    "crashed."
-)
+WORKER_GONE = "A worker ended without an error of its own: it was killed, or it crashed."
 
 
 def errors(trace: Trace) -> Iterator[rows.Error]:

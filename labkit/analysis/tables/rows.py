@@ -228,6 +228,7 @@ class Finding:
     where: str | None
     fix: str
     lesson: str
+    details: str | None = None  # Stacks, for a hang or a crash.
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,107 @@
+"""Why a worker died without an error of its own."""
+
+import math
+from collections.abc import Iterator
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import Found, finding
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.rows import Loader
+from labkit.analysis.tables.standstill import own_line, samples_text, stack_text
+from labkit.probe import events
+from labkit.records.run import NODE, taken_mib
+
+_CRASHES = {
+    "SIGSEGV": "a segmentation fault: native code used a bad address",
+    "SIGBUS": "a bus error: it read a part of a mapped file that is not there",
+    "SIGABRT": "an abort: native code gave up",
+    "SIGFPE": "an arithmetic fault in native code",
+    "SIGILL": "an illegal instruction in native code",
+}
+_ASKS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP")
+NEAR = 0.9  # The share of its limit from which a job counts as short of memory.
+
+
+@finding(
+    "worker-killed",
+    lesson="10_when_workers_go_wrong",
+    needs=[needs.workers, needs.the_end, needs.a_closer_look],
+    fix="Read those samples with num_workers=0, one by one, to find the one that does it. Then mend "
+    "or skip it.",
+)
+def worker_killed(evidence: Evidence) -> Iterator[Found]:
+    trace, places = evidence.trace, {one.loader: one.where for one in evidence.all(Loader)}
+    deaths = [death for death in trace.all(events.WorkerDied) if _needs_a_cause(evidence, death)]
+    for first, *_ in grouped(deaths, lambda death: death.exit_code):
+        who, line = trace.who(first.worker_pid), own_line(first.frames or [])
+        cause, fix = _cause(evidence, first)
+        samples = first.batch["samples"] if first.batch else []
+        details = [stack_text(first.frames or [])]
+        details += [f"Samples: {samples}"] if len(samples) > 12 else []
+        yield Found(
+            f"Worker {who.worker} of rank {who.rank} {cause} {_was_doing(first.batch, line)}".strip(),
+            line or places.get(who.loader or 0),
+            # A launcher ends the other ranks' workers like this when one rank is lost.
+            problem=first.signal not in _ASKS_TO_STOP or evidence.summary.settings["ranks"] == 1,
+            fix=fix,
+            details="\n".join(filter(None, details)) or None,
+        )
+
+
+def _needs_a_cause(evidence: Evidence, death: events.WorkerDied) -> bool:
+    """Not if it has an error of its own, or went with the rest of the job."""
+    trace = evidence.trace
+    errors, stop = trace.all(events.Error), trace.meta.get("stopped_s", math.inf)
+    if death.t > trace.meta["began"] + stop - 1 and death.signal not in _CRASHES:
+        return False
+    if death.signal in _ASKS_TO_STOP:
+        return not any(error.t < death.t and error.during == "uncaught" for error in errors)
+    if death.signal == "SIGBUS":
+        return not any(error.cause == "shared-memory" for error in errors)
+    own = (error for error in errors if error.pid == death.worker_pid and error.during != "exiting")
+    return death.signal is not None or not any(own)
+
+
+def _cause(evidence: Evidence, death: events.WorkerDied) -> tuple[str, str | None]:
+    if death.signal == "SIGBUS":
+        fix = "Keep the file whole while it is mapped: write a new one, and rename that."
+        return f"was ended by SIGBUS, {_CRASHES['SIGBUS']}.", fix
+    if death.signal in _CRASHES:
+        return f"was ended by {death.signal}, {_CRASHES[death.signal]}.", None
+    if death.signal is None:
+        crashed = "crashed" if death.frames else "ended itself"
+        return f"{crashed}, with exit code {death.exit_code}.", None
+    if memory := _short_of_memory(evidence, death):
+        fix = "Lower num_workers, prefetch_factor or batch_size, unless a finding names what grows."
+        return memory, fix
+    return (
+        f"was killed by {death.signal}. Nothing points to a lack of memory.",
+        "Find what sent the signal: a scheduler, a watchdog such as earlyoom, or the script itself.",
+    )
+
+
+def _short_of_memory(evidence: Evidence, death: events.WorkerDied) -> str | None:
+    trace, pid = evidence.trace, str(death.worker_pid)
+    seen = [sample for sample in trace.run.memory if pid in sample["processes"]][-3:]
+    limit_mib, limit = evidence.memory_limit(death.pid // NODE)
+    total = taken_mib(seen[-1]) if seen else 0
+    if death.worker_pid in trace.by_pid(events.KilledForMemory):
+        text = "was killed by SIGKILL for lack of memory, as the kernel's own count shows."
+    elif total > NEAR * limit_mib and death.signal in ("SIGKILL", "SIGTERM"):
+        text = f"was killed by {death.signal}, very likely for lack of memory."
+    else:
+        return None
+    if not seen:
+        return f"{text} It died before its first reading, under {limit}."
+    sizes = [f"{(s['processes'][pid][2] or s['processes'][pid][0]):,.0f}" for s in seen]
+    return (
+        f"{text} Its last readings were {', '.join(sizes)} MiB of its own. At the last, "
+        f"{death.t - seen[-1]['t']:.1f} s before, the job took {total:,.0f} MiB of {limit}."
+    )
+
+
+def _was_doing(batch: events.Batch | None, line: str | None) -> str:
+    at, samples = f" at {line}" if line else "", samples_text(batch)
+    if batch and batch["reading"]:
+        return f"It was reading {samples or 'a batch'}{at}."
+    return (f"It had last read {samples}." if samples else "") + (f" It was{at}." if line else "")

@@ -1,0 +1,176 @@
+"""Memory that keeps growing in a rank or a worker, and what holds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import Found, finding
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.passes import Who
+from labkit.analysis.tables.rows import Loader
+from labkit.probe import events
+from labkit.records.run import NODE, taken_mib
+from labkit.text import counted
+
+NAMED_MIB, UNNAMED_MIB = 48, 128  # Less growth than this is not worth a word.
+_FIXES = {
+    "graphs": "Keep loss.item() or tensor.detach(). A tensor with its graph keeps its step's activations.",
+    "graph": "Add up loss.item() or loss.detach(). The tensor itself keeps every step's graph.",
+    "batches": "Do not keep batches. itertools.cycle stores all that it gives: write `while True: "
+    "yield from loader` instead.",
+    "memoised": "Give the cache a small maxsize, or remove it.",
+}
+
+
+@dataclass
+class _Curve:
+    who: Who
+    readings: list[events.Reading]
+    grown: list[events.Grown]
+    """From the last count that found any."""
+
+    def rises(self, since: float) -> list[float]:
+        """MiB in each quarter of its batches, from that share of them on.
+
+        Each level is the least that the process ever held again, so a passing peak is no rise.
+        """
+        first, last = self.readings[0][1], self.readings[-2][1]
+        edges = [first + (last - first) * (since + (1 - since) * n / 4) for n in range(5)]
+        levels = [
+            min(mib for _, at, mib, _ in self.readings if at >= edge - 1e-6) for edge in edges
+        ]
+        return [after - before for before, after in pairwise(levels)]
+
+    @property
+    def mib(self) -> float:
+        return sum(self.rises(0))
+
+    def is_steady(self, least_mib: float, least_share: float) -> bool:
+        """Warm-up ends, and then the last quarter has no share of the growth."""
+        spans = map(self.rises, (0, 0.5))
+        return any(sum(s) >= least_mib and min(s) >= least_share * sum(s) for s in spans)
+
+    @property
+    def pace(self) -> tuple[float, float]:
+        """MiB a second and MiB a batch, over the second half of its batches."""
+        half = (self.readings[0][1] + self.readings[-1][1]) / 2
+        (t0, n0, mib0, _), *_, (t1, n1, mib1, _) = [
+            *[one for one in self.readings[:-1] if one[1] <= half][-1:],
+            self.readings[-1],
+        ]
+        return (mib1 - mib0) / (t1 - t0), (mib1 - mib0) / (n1 - n0)
+
+    @property
+    def holder(self) -> events.Grown | None:
+        """What is of a known size must be a fair part of the growth."""
+        sized = ("plain", "buffer", "batches")
+        fair = [one for one in self.grown if one["mib"] > self.mib / 5]
+        graphs = [one for one in self.grown if one["kind"] in ("graphs", "graph")]
+        return next(
+            iter(fair + graphs + [one for one in self.grown if one["kind"] not in sized]), None
+        )
+
+
+def _curves(evidence: Evidence) -> Iterator[_Curve]:
+    for own in grouped(evidence.trace.all(events.Growth), lambda event: event.pid):
+        readings = [reading for event in own for reading in event.readings]
+        grown = next((event.grown for event in own[::-1] if event.grown), [])
+        if len(readings) >= 8:
+            yield _Curve(evidence.trace.who(own[0].pid), readings, grown)
+
+
+@finding(
+    "memory-grows",
+    lesson="10_when_workers_go_wrong",
+    needs=[needs.readings_of_growth, needs.all_reading],
+    fix="No Python object that labkit can reach holds it. Look for native code that does not free "
+    "its memory, with a tool such as memray.",
+)
+def memory_grows(evidence: Evidence) -> Iterator[Found]:
+    loaders: dict[int | None, Loader] = {one.loader: one for one in evidence.all(Loader)}
+    growing = [
+        c for c in _curves(evidence) if _is_growing(c) or _holds_all(c, loaders.get(c.who.loader))
+    ]
+    for same in grouped(
+        growing, lambda c: (c.who.role, c.who.loader, c.holder and c.holder["path"])
+    ):
+        worst = max(same, key=lambda curve: curve.mib)
+        who, holder, loader = worst.who, worst.holder, loaders.get(worst.who.loader)
+        together = [
+            c for c in same if (c.who.pid // NODE, c.who.epoch) == (who.pid // NODE, who.epoch)
+        ]
+        name = f"Worker {who.worker} of rank {who.rank}" if loader else f"Rank {who.rank}"
+        others = (
+            f" It is one of {counted(len(together), who.role)} that do." if together[1:] else ""
+        )
+        outlook = "It has stopped only because each worker now holds the whole dataset."
+        if _is_growing(worst):
+            outlook = _outlook(evidence, worst, together, loader)
+        fix = (
+            _FIXES.get(holder["kind"], f"Limit {holder['path']}, or keep less in it.")
+            if holder
+            else None
+        )
+        if fix and loader:
+            fix += " Each worker fills a cache of its own. To share one, write it to a file and map that."
+        bound = holder and holder["bound"] and holder["bound"] < 4 * holder["items"]
+        trains = evidence.trains(loader) if loader else worst.readings[-1][3]
+        yield Found(
+            f"{name} grew by {worst.mib:,.0f} MiB over {worst.readings[-1][1]:,} batches.{others} "
+            f"{_what(holder)} {outlook}",
+            holder["path"]
+            if holder
+            else next(iter(filter(None, [loader, *loaders.values()]))).where,
+            problem=not bound and (trains or loader is not None),
+            fix=fix,
+            weight=worst.mib,
+        )
+
+
+def _is_growing(curve: _Curve) -> bool:
+    """A cache slows down as it fills. Growth without a name must keep its pace."""
+    return curve.is_steady(*((NAMED_MIB, 0.02) if curve.holder else (UNNAMED_MIB, 0.1)))
+
+
+def _holds_all(curve: _Curve, loader: Loader | None) -> bool:
+    """The last count may be a quarter behind."""
+    if not (loader and loader.length and loader.num_workers > 1 and curve.holder):
+        return False
+    counts = curve.holder["kind"] in ("plain", "container", "memoised")
+    return counts and curve.holder["items"] >= 0.7 * loader.length and curve.mib >= NAMED_MIB
+
+
+def _what(holder: events.Grown | None) -> str:
+    if holder is None:
+        return "What grows was not found."
+    path, items = holder["path"], f"{holder['items']:,}"
+    bound = f" It stops at {holder['bound']:,}." if holder["bound"] else ""
+    return {
+        "graphs": f"{path} keeps {items} items, with tensors that still have their autograd graphs.",
+        "graph": f"{path} is a tensor whose autograd graph gets longer, now {items} nodes.",
+        "batches": f"Earlier batches are still held, by {path}.",
+        "memoised": f"The memoised function {path} has kept {items} results.",
+        "buffer": f"{path} gets larger, now {holder['mib']:,.0f} MiB.",
+    }.get(holder["kind"], f"{path} gets longer, now {items} items.") + bound
+
+
+def _outlook(
+    evidence: Evidence, worst: _Curve, together: list[_Curve], loader: Loader | None
+) -> str:
+    per_s, per_batch = worst.pace
+    rate = f"{per_s:,.1f} MiB a second" if per_s >= 1 else f"{60 * per_s:,.1f} MiB a minute"
+    text = f"Lately it grew by {rate}, or {per_batch:.2g} MiB a batch."
+    ends = (
+        ", if an epoch and its workers last that long" if loader and not loader.persistent else ""
+    )
+    node, (t, *_) = worst.who.pid // NODE, worst.readings[-1]
+    samples = [s for s in evidence.trace.samples_by_node[node] if s["t"] <= t]
+    limit_mib, limit = evidence.memory_limit(node)
+    all_per_s = sum(curve.pace[0] for curve in together)
+    if not samples or all_per_s <= 0:
+        return text
+    left_s = (limit_mib - taken_mib(samples[-1])) / all_per_s - (t - samples[-1]["t"])
+    span = f"{max(0, left_s):,.0f} s" if left_s < 120 else f"{left_s / 60:,.0f} minutes"
+    span = f"{left_s / 3600:,.0f} hours" if left_s > 7200 else span
+    return f"{text} At that rate the job would meet {limit} in about {span}{ends}."

@@ -1,0 +1,134 @@
+"""Findings about what workers inherit: generators, files, connections, and a dataset as it was."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from labkit.analysis.findings import needs
+from labkit.analysis.findings.check import Found, finding
+from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.tables.rows import Loader, Reader
+from labkit.probe import events
+from labkit.records.run import NODE
+
+
+@finding(
+    "repeated-randomness",
+    lesson="04_splitting_data",
+    needs=[needs.workers, needs.two_starts],
+    fix="Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, which "
+    "differs for each worker. If all ranks set the same seed, mix in the rank.",
+)
+def repeated_randomness(evidence: Evidence) -> Iterator[Found]:
+    """A generator that is drawn from, and that starts in one state in two workers or epochs."""
+    for loader, *_ in evidence.loaders():
+        starts = defaultdict(list)
+        for reader in (
+            r for r in evidence.of(loader, Reader) if r.rank == loader.rank and r.role == "worker"
+        ):
+            for path, trail in (reader.generators or {}).items():
+                starts[path, trail[0]].append((reader, tuple(trail[:2])))
+        for (path, _state), same in starts.items():
+            first = same[0][0]
+            workers = len({reader.worker for reader, _ in same})
+            # Code that seeds per sample starts alike too, but then its workers go separate ways.
+            in_step = workers > 1 and len({trail for _, trail in same}) < workers
+            if len(same) < 2 or (first.reseeds and not in_step):
+                continue
+            # Workers of a stream may shuffle alike on purpose, and then each take a share.
+            meant = (loader.stream and first.reorders) or not evidence.trains(loader)
+            who = f"{workers} workers" if workers > 1 else f"The workers of {len(same)} epochs"
+            yield Found(
+                f"{who} start with {path} in the same state, and so draw the same numbers.",
+                path,
+                problem=not meant,
+            )
+        yield from _between_ranks(evidence, loader)
+
+
+def _between_ranks(evidence: Evidence, loader: Loader) -> Iterator[Found]:
+    """Ranks that read the same samples are meant to draw alike, or have a worse fault."""
+    starts = defaultdict(list)
+    for reader in evidence.of(loader, Reader) if evidence.trains(loader) else ():
+        for path, trail in (reader.generators or {}).items():
+            if not (loader.stream and reader.reorders):
+                starts[path, tuple(trail[:2])].append(reader)
+    for (path, _state), same in starts.items():
+        ranks = len({reader.rank for reader in same})
+        differ = len({reader.first_indices or tuple(reader.fingerprints) for reader in same}) > 1
+        if ranks > 1 and differ:
+            seeded = "seed it with the rank mixed in"
+            if path.startswith("the global"):
+                seeded = "call torch.manual_seed(seed + rank). Workers take their seeds from that"
+                seeded += "" if loader.num_workers else ". Seed random and NumPy alike"
+            yield Found(
+                f"{ranks} ranks start reading with {path} in the same state, so different samples "
+                "get the same random draws. Training works, with less variety than it seems to have.",
+                path,
+                problem=False,
+                fix=f"In each rank, {seeded}. DDP copies rank 0's weights to the others anyway.",
+            )
+
+
+@finding(
+    "shared-file-offset",
+    lesson="03_one_copy",
+    needs=[needs.workers, needs.two_starts],
+    fix="Open the file in each worker (in worker_init_fn), or read with os.pread.",
+)
+def shared_file_offset(evidence: Evidence) -> Iterator[Found]:
+    for loader, *_ in evidence.loaders():
+        for reader in evidence.of(loader, Reader) if loader.num_workers > 1 else ():
+            for path in reader.files or ():
+                yield Found(
+                    f"{path} is a file that was opened before the fork, so {loader.num_workers} "
+                    "workers move one read position and can read each other's records.",
+                    path,
+                    problem=not reader.locks,
+                )
+
+
+@finding(
+    "shared-connection",
+    lesson="10_when_workers_go_wrong",
+    needs=[needs.workers, needs.two_starts, needs.a_closer_look],
+    fix="Connect in each worker: in worker_init_fn, or on first use in that process.",
+)
+def shared_connection(evidence: Evidence) -> Iterator[Found]:
+    trace = evidence.trace
+
+    def together(event: events.ReadsConnection) -> object:
+        return event.pid // NODE, event.inode, trace.who(event.pid).epoch
+
+    for same in grouped(trace.all(events.ReadsConnection), together):
+        if (count := len({event.pid for event in same})) > 1:
+            first = same[0]
+            yield Found(
+                f"{count} workers read from one connection, which was opened before the fork"
+                f"{f' ({first.path})' if first.path else ''}. They can take each other's answers"
+                f"{f' at {first.where}' if first.where else ''}.",
+                first.path or first.where,
+                problem=not first.locks,
+            )
+
+
+@finding(
+    "stale-workers",
+    lesson="10_when_workers_go_wrong",
+    needs=[needs.a_second_pass, needs.a_closer_look],
+    fix="Keep that value in shared memory, such as a tensor after share_memory_(), and change it in "
+    "place. Or set persistent_workers=False, so that each epoch's workers get the dataset anew.",
+)
+def stale_workers(evidence: Evidence) -> Iterator[Found]:
+    trace, places = evidence.trace, {one.loader: one.where for one in evidence.all(Loader)}
+    for event in trace.all(events.Stale):
+        who = trace.who(event.pid)
+        epoch = who.started_in and trace.epoch_number(
+            *who.started_in[:2], who.started_in[2] + event.nth
+        )
+        for path in event.paths if who.loader is not None else ():
+            yield Found(
+                f"The script changed {path}{f' before epoch {epoch}' if epoch else ''}, and the "
+                f"persistent workers of the loader at {places.get(who.loader or 0)} still have the value "
+                "that they started with.",
+                path,
+            )

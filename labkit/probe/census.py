@@ -1,0 +1,149 @@
+"""What grows in a process: counts what its containers, caches and autograd graphs hold.
+
+A long container is only counted. A few of its items are looked at once it has grown, and those
+were made in this process, so a forked worker copies none of its dataset for this.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from . import events, places, survey
+from .walk import ATOMS, is_a, length, walk
+
+_MEMOISED = type(functools.lru_cache(len))
+_READS_LOCALS = {"locals", "vars", "exec", "eval"}
+MOST_DEPTH = 20_000
+
+
+def take(
+    roots: dict[str, Any], before: dict[str, int]
+) -> tuple[dict[str, int], list[events.Grown]]:
+    """Each holder's count, and those that have grown since `before`, the likeliest cause first."""
+    counts: dict[str, int] = {}
+    grown: list[events.Grown] = []
+    for node in walk(roots, budget=3000, peek=0):
+        if (count := _count(node.value)) is not None and node.path not in counts:
+            counts[node.path] = count
+            if count > 1.02 * before.get(node.path, count) and len(grown) < 20:
+                grown.append(_describe(node.path, node.value, count))
+    return counts, sorted(grown, key=lambda one: (one["kind"] != "graphs", -one["mib"]))[:3]
+
+
+def variables() -> dict[str, Any]:
+    """Those of the user's functions that led to this call, and of their modules."""
+    found: dict[str, Any] = {}
+    for frame, _ in list(traceback.walk_stack(sys._getframe(1)))[::-1]:
+        if places.is_users(frame.f_code.co_filename):
+            found.update(frame.f_globals)
+            found.update(_locals(frame))
+    return {name: value for name, value in found.items() if not name.startswith("__")}
+
+
+def _locals(frame: Any) -> dict[str, Any]:
+    """Before Python 3.13 the frame keeps this copy, which would keep old tensors alive."""
+    function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
+    if not function or sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    if sys.gettrace() or sys.getprofile() or _READS_LOCALS & set(frame.f_code.co_names):
+        return {}  # The script or its debugger uses that same copy.
+    copy = frame.f_locals
+    found = dict(copy)
+    copy.clear()
+    return found
+
+
+def holder_of(tensor: Callable[[], Any]) -> str:
+    """What keeps a batch alive, where no variable leads to it. Each step reads all objects."""
+    inner = [tensor()]
+    for _ in range(4):
+        outer = [one for one in gc.get_referrers(*inner) if one is not inner]
+        if any(type(one) is itertools.cycle for one in outer):
+            return "itertools.cycle"
+        inner = [one for one in outer if type(one) in (list, tuple, dict)][:4]
+        del outer
+        if not inner:
+            break
+    return "something that no variable leads to"
+
+
+def _count(value: Any) -> int | None:
+    if type(value) is _MEMOISED:
+        return value.cache_info().currsize
+    if _graph(value) is not None:
+        return _depth(_graph(value))
+    count = length(value)
+    return (_bytes(value) or None) if count is None else count
+
+
+def _graph(value: Any) -> Any:
+    return value.grad_fn if type(value) is sys.modules["torch"].Tensor else None
+
+
+def _depth(node: Any) -> int:
+    """The way back to a graph's oldest node. It gets longer with `total += loss`."""
+    depth = 0
+    while depth < MOST_DEPTH and (earlier := [one for one, _ in node.next_functions if one]):
+        node, depth = min(earlier, key=lambda one: one._sequence_nr()), depth + 1
+    return depth
+
+
+def _describe(path: str, value: Any, count: int) -> events.Grown:
+    grown = events.Grown(path=path, kind="plain", items=count, mib=0, bound=None)
+    if _graph(value) is not None:
+        return {**grown, "kind": "graph"}
+    if type(value) is _MEMOISED:
+        grown["kind"], grown["bound"] = "memoised", value.cache_info().maxsize
+        grown["path"] = getattr(value, "__qualname__", path)
+        items = _some_results(value)
+    elif length(value) is None:
+        return {**grown, "kind": "buffer", "mib": count / 2**20}
+    else:
+        grown["bound"], items = value.maxlen if type(value) is deque else None, _latest(value)
+    _, *nodes = (node for node in walk({"": items}, budget=300, peek=4) if node.pickled)
+    size = sum(n.weight * (survey.own_size(n.value) + _bytes(n.value)) for n in nodes)
+    grown["mib"] = size * count / max(1, len(items)) / 2**20
+    if any(_graph(node.value) is not None for node in nodes):
+        grown["kind"] = "graphs"
+    elif grown["kind"] == "plain" and not all(_is_plain(node.value) for node in nodes):
+        grown["kind"] = "container"
+    return grown
+
+
+def _latest(container: Any) -> list[Any]:
+    """The items that came last. They are this process's own."""
+    items = dict.values(container) if issubclass(type(container), dict) else container
+    ordered = type(items) in (list, tuple, deque) or items is not container
+    return list(itertools.islice(reversed(items) if ordered else items, 6))
+
+
+def _some_results(function: Any) -> list[Any]:
+    """A cache with a limit shows the collector its keys and results in turn, and others a dict."""
+    inside = [one for one in gc.get_referents(function) if not isinstance(one, type)]
+    if function.cache_info().maxsize:
+        return inside[1:2]
+    return _latest(next((one for one in inside if type(one) is dict), {}))
+
+
+def _bytes(value: Any) -> int:
+    """A subclass of Tensor, such as a sharded one, may have no memory to ask about."""
+    subclass = is_a(value, "torch", "Tensor") and type(value) is not sys.modules["torch"].Tensor
+    return 0 if subclass else survey.buffer(value)[1]
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its size is known. A view may keep far more alive, and so may a library's object."""
+    if _bytes(value):
+        return getattr(value, "base", None) is None and getattr(value, "_base", None) is None
+    return (
+        issubclass(type(value), ATOMS)
+        or length(value) is not None
+        or is_a(value, "numpy", "generic")
+    )

@@ -1,0 +1,138 @@
+"""A thread in each rank and worker that says where its process is, when the recorder asks.
+
+It needs no signal and no rights, but it needs the GIL. For native code that keeps the GIL there is
+a second way: SIGURG, which a process ignores by default, has faulthandler write the stack. The
+recorder sends it only to a process that has not answered, and never if the script has a use for it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import faulthandler
+import json
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+from . import events, inherited, stacks
+from .hooks import after_call
+from .log import SCRATCH, guard
+
+# Files in the scratch folder. The question's size is its number; the others end in a pid.
+QUESTION, ANSWER, DUMP, MUTE = "question", "answer-", "dump-", "mute-"
+PAUSE_S = 0.25
+URGENT = getattr(signal, "SIGURG", None)
+
+
+def own_file(kind: str) -> str:
+    return os.path.join(SCRATCH, f"{kind}{os.getpid()}")
+
+
+class Sentinel:
+    def __init__(self) -> None:
+        self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
+        self.wanted = self.in_worker = False
+        self.dump: int | None = None  # The descriptor that faulthandler writes to.
+        self.inode: int | None = None  # That file's, while SIGURG is labkit's.
+        self.answered = 0
+
+    def start(self) -> None:
+        """`threading` would show the thread to the script."""
+        if self.running.acquire(False):
+            if not self.wanted:
+                self.wanted = True
+                with contextlib.suppress(OSError):
+                    self._open_dump()
+            self.stay.acquire(False)
+            _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        """Before a fork, which is safest without threads."""
+        if self.running.locked() and self.stay.locked():
+            self.stay.release()
+            if self.running.acquire(timeout=0.1):
+                self.running.release()
+
+    def _open_dump(self) -> None:
+        self.dump = os.open(own_file(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        if URGENT and signal.getsignal(URGENT) == signal.SIG_DFL:
+            faulthandler.register(URGENT, self.dump, all_threads=False)
+            self.inode = os.fstat(self.dump).st_ino
+        else:
+            os.mkdir(own_file(MUTE))
+
+    def _run(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):  # The script's signals go to its own threads.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        with guard:
+            while not self.stay.acquire(timeout=PAUSE_S):
+                with contextlib.suppress(OSError):
+                    self._mind_the_signal()
+                    self._answer(os.stat(os.path.join(SCRATCH, QUESTION)).st_size)
+            self.running.release()  # After a fault it stays held, and no thread starts again.
+
+    def _mind_the_signal(self) -> None:
+        """The script may have set a handler since, or have closed the descriptor."""
+        if self.inode is None or self.dump is None or URGENT is None:
+            return
+        with contextlib.suppress(OSError):
+            same = os.fstat(self.dump).st_ino == self.inode
+            if same and signal.getsignal(URGENT) == signal.SIG_DFL:
+                return
+        self.inode = None
+        os.mkdir(own_file(MUTE))
+
+    def _answer(self, question: int) -> None:
+        if question != self.answered:
+            self.answered = question
+            text = json.dumps([question, vars(_where())])
+            with open(own_file(ANSWER), "w") as file:
+                file.write(text)
+
+
+sentinel = Sentinel()
+
+
+def install() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=sentinel.stop, after_in_child=lambda: Sentinel.__init__(sentinel)
+        )
+    after_call(
+        "torch.distributed.distributed_c10d", "_update_default_pg", lambda _: sentinel.start()
+    )
+    # Not in a hook of the fork itself: Python 3.13 counts threads after those, and would warn.
+    after_call("multiprocessing.process", "BaseProcess.start", _go_on)
+
+
+def _go_on(_: Any) -> None:
+    if sentinel.wanted:
+        sentinel.start()
+
+
+def _where() -> events.Stack:
+    main = threading.main_thread().ident or 0
+    stack = events.Stack(frames=stacks.of_thread(main))
+    others = [thread.ident for thread in threading.enumerate() if thread.ident not in (main, None)]
+    for frames in map(stacks.of_thread, filter(None, others)):
+        if any(own or place.startswith(stacks.DATA) for place, _, own in frames):
+            stack.threads = [*(stack.threads or [])[:3], frames]
+    stack.sample = _sample(main)
+    inherited.add_what_was_left(stack, main)
+    return stack
+
+
+def _sample(thread: int) -> int | None:
+    """The index that torch is asking the dataset for. Only torch's own frames are opened."""
+    inside = False
+    for frame in stacks.read(thread)[::-1]:
+        inside = inside or frame.f_code.co_filename.endswith(stacks.FETCH)
+        if inside and stacks.DATA in frame.f_code.co_filename:
+            index = frame.f_locals.get("idx", frame.f_locals.get("possibly_batched_index"))
+            numpy = sys.modules.get("numpy")
+            if type(index) is int or (numpy and isinstance(index, numpy.integer)):
+                return int(index)
+    return None

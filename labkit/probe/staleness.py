@@ -1,0 +1,131 @@
+"""Whether persistent workers have missed a change that the script made to its dataset.
+
+The rank compares the dataset with what it was when the workers started. It then asks one worker
+whether its copy is still as it was. Shared memory, and what a worker changes itself, will not be.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+import types
+import zlib
+from collections import defaultdict
+from typing import Any
+
+from . import events, survey
+from .log import SCRATCH, emit
+from .walk import BY_NAME, Node, is_a, walk
+
+_ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
+WHOLE_BYTES = 4 * 2**20  # A buffer up to this size is compared whole, and a larger one in places.
+_began, _spent_s = time.time(), 0.0
+
+
+class Original:
+    """A loader's dataset and collate function, as its workers got them."""
+
+    def __init__(self, loader: Any) -> None:
+        self.digests = _digests(_nodes(loader.dataset, loader.collate_fn))
+        self.asked: set[str] = set()
+
+    def compare(self, loader: Any, worker: int) -> None:
+        """Before the workers hear of a new epoch. Where epochs are short, some are left out."""
+        global _spent_s
+        began = time.time()
+        if _spent_s > 0.05 + (began - _began) / 400:
+            return
+        nodes = _nodes(loader.dataset, loader.collate_fn)
+        now = _digests(nodes)
+        changed = [path for path in now if self.digests.get(path, now[path]) != now[path]]
+        if changed := [path for path in changed if path not in self.asked]:
+            self.asked.update(changed)
+            names = _read_by_workers(nodes)
+            asked = {path: self.digests[path] for path in changed if _is_read(path, names, nodes)}
+            with contextlib.suppress(OSError), open(_question(worker), "w") as file:
+                json.dump(asked, file)
+        _spent_s += time.time() - began
+
+
+def answer(dataset: Any, collate: Any, nth: int) -> None:
+    """In a worker, as it begins a pass."""
+    try:
+        with open(_question(os.getpid())) as file:
+            asked = json.load(file)
+        os.unlink(file.name)
+    except OSError:
+        return
+    own = _digests(_nodes(dataset, collate)) if asked else {}
+    # An item is named by its container, and a part by the whole.
+    stale = [
+        re.sub(r"(\[(\d+|\.\.\.)\])+$", "", p) for p, then in asked.items() if own.get(p) == then
+    ]
+    paths = [p for p in stale if not any(p.startswith((f"{o}.", f"{o}[")) for o in stale)]
+    if paths:
+        emit(events.Stale(nth, list(dict.fromkeys(paths))[:5]))
+
+
+def _question(worker: int) -> str:
+    return os.path.join(SCRATCH, f"changed-{worker}")
+
+
+def _nodes(dataset: Any, collate: Any) -> list[Node]:
+    roots = {"dataset": dataset, "collate_fn": collate}
+    return list(walk(roots, budget=600, peek=8, every_atom=True))
+
+
+def _digests(nodes: list[Node]) -> dict[str, str]:
+    contents, whole = defaultdict(list), 4
+    for path, value, *_ in nodes:
+        content = type(value).__name__, survey.content(value)
+        if type(value) is types.FunctionType:
+            content = value.__qualname__, value.__code__.co_firstlineno
+        elif issubclass(type(value), BY_NAME) or is_a(value, "pathlib", "PurePath"):
+            content = type(value).__name__, getattr(value, "__name__", None) or str(value)
+        elif 0 < (size := survey.buffer(value)[1]) <= WHOLE_BYTES and (whole > 0 or size < 2**16):
+            whole -= size >= 2**16
+            content = content[0], _checksum(value) or content[1]
+        contents[path].append(content)
+    return {path: survey.digest(content) for path, content in contents.items()}
+
+
+def _checksum(value: Any) -> int | None:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, BufferError):
+        if is_a(value, "torch", "Tensor"):  # `numpy()` would forbid it to be resized later.
+            import ctypes
+
+            address, size = survey.buffer(value)
+            return zlib.crc32(ctypes.string_at(address, size)) if value.is_contiguous() else None
+        return None if getattr(getattr(value, "dtype", 0), "hasobject", 0) else zlib.crc32(value)
+    return None
+
+
+def _read_by_workers(nodes: list[Node]) -> set[str]:
+    """The names in the code that reading a sample can lead to. A sampler runs in the rank."""
+    codes: dict[str, list[types.CodeType]] = defaultdict(list)
+    for owner in {owner for node in nodes for owner in type(node.value).__mro__}:
+        for name, member in vars(owner).items():
+            inner = (getattr(member, part, None) for part in ("fget", "__func__", "__wrapped__"))
+            codes[name] += [f.__code__ for f in (member, *inner) if type(f) is types.FunctionType]
+    for path, value, *_ in nodes:
+        if type(value) is types.FunctionType:  # One in a list is called without a name.
+            named = path != "collate_fn" and not path.endswith("]")
+            codes[path.rpartition(".")[2] if named else "__call__"].append(value.__code__)
+    names = {*_ENTRIES, "dataset", "collate_fn", "__self__", "func", "args", "keywords", "_modules"}
+    waiting = [code for name in names for code in codes[name]]
+    for code in waiting:
+        new = {*code.co_names, *code.co_freevars} - names
+        names |= new
+        waiting += [inner for inner in code.co_consts if type(inner) is types.CodeType]
+        waiting += [called for name in new for called in codes[name]]
+    return names
+
+
+def _is_read(path: str, names: set[str], nodes: list[Node]) -> bool:
+    """Accelerate tells its wrapper of a stream each epoch, whether or not the stream has a use for it."""
+    owner = next((node.value for node in nodes if node.path == path.rpartition(".")[0]), None)
+    steps = re.sub(r"\[.*?\]", "", path).split(".")
+    return set(steps) <= names and not type(owner).__module__.startswith("accelerate.")

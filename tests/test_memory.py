@@ -17,7 +17,7 @@ def test_a_mapped_file_raises_uss_but_only_a_copy_raises_private_anonymous_memor
     with open("data", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
         assert mapped.find(b"y") == -1
         read = memory.read(os.getpid(), {})
-        assert ("mapped files", "data", 64, 64) in memory.components(os.getpid())
+        assert ("mapped files", "data", 64, 64) in memory.components(memory.smaps(os.getpid()))
         mapped[::4096] = bytes(len(mapped) // 4096)
         written = memory.read(os.getpid(), {})
     assert read[2] - uss == pytest.approx(64, abs=8)

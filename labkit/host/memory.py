@@ -58,15 +58,18 @@ def in_transit(readings: Iterable[Reading | None], workers: set[int]) -> tuple[f
     return round(batches, 2), round(max(0.0, unmapped), 2)
 
 
-def components(pid: int) -> list[Component]:
+def smaps(pid: int) -> bytes:
+    """Empty if the process is gone."""
+    with contextlib.suppress(OSError):
+        return (linux.PROC / f"{pid}/smaps").read_bytes()
+    return b""
+
+
+def components(maps: bytes) -> list[Component]:
     """What holds a process's memory. Files under 2 MiB are summed as "other"."""
     sums: defaultdict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
-    try:
-        mappings = _mappings(pid, "Rss", "Pss")
-    except OSError:
-        return []
     by_path: defaultdict[bytes, list[int]] = defaultdict(lambda: [0, 0])
-    for path, rss, pss in mappings:
+    for path, rss, pss in _mappings(maps, "Rss", "Pss"):
         by_path[path][0] += int(rss)
         by_path[path][1] += int(pss)
     for path, (rss_kib, pss_kib) in by_path.items():
@@ -91,9 +94,8 @@ def _classify(path: str) -> tuple[str, str]:
     return ("torch libraries" if "/torch/" in path else "other libraries"), name
 
 
-def _mappings(pid: int, *fields: str) -> Iterator[tuple[bytes, ...]]:
+def _mappings(text: bytes, *fields: str) -> Iterator[tuple[bytes, ...]]:
     """Per mapping, its path and the named fields. One pattern per field is the quickest way."""
-    text = (linux.PROC / f"{pid}/smaps").read_bytes()
     columns = [re.findall(rb"\n%b: +(\d+)" % field.encode(), text) for field in fields]
     return zip(_PATH.findall(text), *columns, strict=False)
 
@@ -105,7 +107,8 @@ def _linux(pid: int) -> tuple[list[float | None], float]:
     # shared memory. Only where those exceed 1 MiB is the slower, exact count needed.
     anonymous, in_segments = kib["Private_Dirty"], 0
     if "Pss_Dirty" not in kib or max(kib["Pss_Dirty"] - kib["Pss_Anon"], kib["Pss_Shmem"]) > 1024:
-        rows = list(_mappings(pid, "Private_Clean", "Private_Dirty", "Anonymous", "Pss"))
+        text = (linux.PROC / f"{pid}/smaps").read_bytes()
+        rows = list(_mappings(text, "Private_Clean", "Private_Dirty", "Anonymous", "Pss"))
         anonymous = sum(min(int(clean) + int(dirty), int(own)) for _, clean, dirty, own, _ in rows)
         in_segments = sum(int(pss) for path, *_, pss in rows if _SEGMENT.match(path))
     uss = kib["Private_Clean"] + kib["Private_Dirty"]

@@ -28,6 +28,7 @@ from labkit.records.run import Run, Sample, taken_mib, typed
 LAST_EVENTS = "events-end.jsonl"  # The recorder's own, which it need not read back.
 HOLDS_WITH_COMPONENTS = 20
 MOST_BYTES = 28 * host.MIB  # With the probe's 17 MiB, a run folder stays under 50 MB.
+HoldKey = tuple[int, int, bool]  # Loader, epoch, and whether its workers are about to end.
 
 
 class Recorder:
@@ -45,8 +46,8 @@ class Recorder:
         self.reads_gpu = bool(run.meta["gpu_before"]["devices"])
         self._gaps = run.meta["memory_gaps"]
         self._offsets: dict[str, int] = {}
-        self._holds: dict[tuple[int, int, bool], list[events.Hold]] = {}
-        self._served: set[tuple[int, int, bool]] = set()
+        self._holds: dict[HoldKey, list[events.Hold]] = {}
+        self._served: set[HoldKey] = set()
         self._ready: set[int] = set()
         self._ranks: set[int] = set()
         self._next_sample = 0.0
@@ -171,7 +172,7 @@ class Recorder:
 
     def _progress_of(self, pid: int) -> list[dict[str, Any]]:
         self._progress[pid].seek(0)
-        rows = progress.ROW.iter_unpack(self._progress[pid].read(progress.SIZE))
+        rows = progress.ROW.iter_unpack(self._progress[pid].read(progress.ROWS_SIZE))
         return [events.Progress(*counts).record(pid, t) for *counts, t in rows if t]
 
     def _counts(self) -> Counts:
@@ -181,9 +182,18 @@ class Recorder:
     def _keep_look(self, look: Look) -> None:
         now = time.time()
         self.hurry()
+        for pid, stack in look.stacks.items():
+            stack.batch = next(
+                filter(None, (self._batch_of(pid, f) for f in self._progress.values())), None
+            )
         self._add([look.silence.record(os.getpid(), now)])
         self._add([stack.record(pid, now) for pid, stack in look.stacks.items()])
         self._add([record for pid in self._progress for record in self._progress_of(pid)])
+
+    @staticmethod
+    def _batch_of(worker: int, table: BinaryIO) -> events.Batch | None:
+        table.seek(progress.slot_of(worker).start)
+        return progress.batch_in(table.read(progress.WORKER_SIZE), worker)
 
     def _add(self, records: list[dict[str, Any]]) -> None:
         """The recorder's own events."""
@@ -193,17 +203,19 @@ class Recorder:
 
     def _serve_holds(self, root: psutil.Process) -> None:
         for key, arrived in list(self._holds.items()):
-            if key in self._served or self._may_measure(arrived):
-                if key not in self._served:
-                    self._served.add(key)
-                    detailed = len(self._served) <= HOLDS_WITH_COMPONENTS or key[2]
-                    self._sample(root, hold=key[:2], detailed=detailed)
-                for event in self._holds.pop(key):
-                    with contextlib.suppress(OSError):
-                        (self.scratch / f"hold-{event.pid}").rmdir()
+            if key in self._served:
+                self._release(key)
+            elif self._may_measure(arrived):
+                self._served.add(key)
+                self._sample(root, key, len(self._served) <= HOLDS_WITH_COMPONENTS or key[2])
+
+    def _release(self, hold: HoldKey) -> None:
+        for event in self._holds.pop(hold):
+            with contextlib.suppress(OSError):
+                (self.scratch / f"hold-{event.pid}").rmdir()
 
     def _sample(
-        self, root: psutil.Process, hold: tuple[int, int] | None = None, detailed: bool = False
+        self, root: psutil.Process, hold: HoldKey | None = None, detailed: bool = False
     ) -> None:
         """Read every process under `root`, and decide when to do so again."""
         began, cpu_began = time.time(), time.thread_time()
@@ -222,15 +234,22 @@ class Recorder:
                 with contextlib.suppress(psutil.Error):
                     known = kind_of(process), process.ppid()
                     row.setdefault("kinds", {})[str(process.pid)] = known
-        if hold:
-            row["hold"] = hold
         if not self._gaps:
             row["queued"], row["unmapped"] = memory.in_transit(readings, self.workers)
-        if detailed and not self._gaps:
-            parts = each(memory.components, map(int, row["processes"]))
-            row["components"] = dict(zip(row["processes"], parts, strict=True))
+        maps = (
+            list(each(memory.smaps, map(int, row["processes"])))
+            if detailed and not self._gaps
+            else []
+        )
         if self.reads_gpu:
             row["gpu"] = gpu.read()
+        if hold:  # The ranks need not wait while the maps are parsed.
+            row["hold"] = hold[:2]
+            self._release(hold)
+        if maps:
+            row["components"] = dict(
+                zip(row["processes"], map(memory.components, maps), strict=True)
+            )
         self.total_mib = taken_mib(row)
         if self._bytes < MOST_BYTES and row["processes"]:
             self.run.memory.append(row)

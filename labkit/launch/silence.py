@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from labkit.host.tree import descendants
-from labkit.probe import deaths, events, sentinel, stacks
+from labkit.probe import events, sentinel, stacks
 from labkit.records.run import typed
 
 ASK_S, ASK_STEPS = 1.5, 5  # A silence longer than both is looked into,
@@ -142,10 +142,7 @@ class Listener:
                 stack = self._answer(process, before.get(process.pid))
                 same_s, works = self._stay(process, stack, before.get(process.pid))
                 if stack is not None:
-                    batch = deaths.batch_in(self.scratch / f"{deaths.BATCH}{process.pid}")
-                    look.stacks[process.pid] = replace(
-                        stack, same_s=same_s, works=works, batch=batch
-                    )
+                    look.stacks[process.pid] = replace(stack, same_s=same_s, works=works)
                 else:
                     look.silence.others_work |= works
                     look.silence.starting += process.pid in self.starting

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import census, cuda, events, log, own_job, progress, survey
+from . import cuda, events, log, own_job, progress, survey
 from .fetches import MOST_STEPS, Meter
 from .growth import growth
 from .hooks import wrap
@@ -108,9 +108,8 @@ class Epoch:
             if self.batches == self.steps_wanted:
                 self._report_steps()
         growth.batches += 1
-        if now > growth.due:
+        if growth.marked < growth.count:
             growth.mark(batch, from_worker=bool(self.workers))
-            growth.read(now, census.variables, sys.modules["torch"].is_grad_enabled())
         if self.batches == events.PEEK_BATCHES + 1:
             self.followed.long_epochs += 1
         if self.batches >= self.next_report:

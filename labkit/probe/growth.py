@@ -33,22 +33,22 @@ class Growth:
     def __init__(self) -> None:
         self.due = 0.0 if sys.platform == "linux" else float("inf")
         self.began = self.floor = self.counted_mib = 0.0
-        self.batches = self.count = 0
+        self.batches = self.count = self.marked = 0
         self.unsent: list[events.Reading] = []
         self.recent: list[float] = []
         self.counts: dict[str, int] | None = None
-        self.held: list[_Marked] = []  # The latest two may simply be in use.
+        self.held: list[_Marked] = []
         self.batches_before = 0
         self.holder: str | None = None
 
     def read(self, now: float, roots: Callable[[], dict[str, Any]], trains: bool = True) -> None:
         """Readings thin out as the process ages. Until it has grown they are only kept."""
         self.began = self.began or now
-        self.due = now + max(0.02, (now - self.began) / 16)
+        self.due = now + max(0.03, (now - self.began) / 12)
         self.count += 1
         if self.count <= 2 or not (mib := _anonymous_mib()):  # The first batches set things up.
             return
-        mib += sum(one.mib for one in self.held[:-2] if one.shared)
+        mib += self._held_mib(only_shared=True)
         self.unsent.append((round(now, 3), self.batches, round(mib, 1), trains))
         self.recent = [*self.recent[-1:], mib]
         level = min(self.recent)
@@ -69,13 +69,19 @@ class Growth:
     def mark(self, batch: Any, from_worker: bool) -> None:
         """Remember a rank's batch weakly. It stands for those since the last one that was marked."""
         stands_for, self.batches_before = self.batches - self.batches_before, self.batches
+        self.marked = self.count
         self.held = [one for one in self.held if one.tensor() is not None][-MOST_HELD:]
         if (tensor := survey.largest_tensor(batch)) is not None:
             mib = stands_for * survey.buffer(tensor)[1] / 2**20
             self.held.append(_Marked(weakref.ref(tensor), mib, from_worker))
 
+    def _held_mib(self, only_shared: bool) -> float:
+        """The latest may simply be in use."""
+        alive = [one for one in self.held if one.tensor() is not None][:-1]
+        return sum(one.mib for one in alive if one.shared or not only_shared)
+
     def _kept_batches(self, grown: list[events.Grown], grown_mib: float) -> list[events.Grown]:
-        held_mib = sum(one.mib for one in self.held[:-2])
+        held_mib = self._held_mib(only_shared=False)
         if held_mib < grown_mib / 2 or any(one["mib"] > held_mib / 2 for one in grown):
             return []
         self.holder = self.holder or census.holder_of(self.held[len(self.held) // 2].tensor)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import deaths, errors, events, inherited, places, register
+from . import census, deaths, errors, events, inherited, places, register
 from .epoch import Epoch
+from .growth import growth
 from .hooks import after_call, expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
 from .register import MODULE
@@ -126,7 +128,14 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
     epoch = _epoch_of(iterator)
     if epoch is None or epoch.ended:
         return original(iterator)
-    epoch.asked, epoch.fetching = time.time(), True
+    now = time.time()
+    if (
+        now > growth.due and epoch.batches
+    ):  # After `next`, a file's read would lose the GIL to a queue.
+        with guard:
+            growth.read(now, census.variables, sys.modules["torch"].is_grad_enabled())
+        now = time.time()
+    epoch.asked, epoch.fetching = now, True
     try:
         batch = original(iterator)
     except StopIteration:

@@ -1,40 +1,92 @@
-"""How far each loader has got, kept where the recorder can read it after a hang or a kill."""
+"""How far each loader and worker has got, kept where it can be read after a hang or a kill.
+
+A rank owns one piece of shared memory. It has a row for each loader, and a slot for each worker.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import struct
 import sys
+from array import array
+from typing import Any
 
+from . import events
 from .log import SCRATCH, lose
 
 ROW = struct.Struct("<qqqqdd")  # Loader, epoch, batches, samples, seconds waited, and the time.
 SLOTS = 64
-SIZE = SLOTS * ROW.size
+ROWS_SIZE = SLOTS * ROW.size
+# A worker's slot has 64-bit numbers: whether it is reading, its pid, its batch's size, the indices.
+WORKER_SLOTS, WORKER_SIZE, MOST_INDICES = 509, 2048, 253
+SIZE = ROWS_SIZE + WORKER_SLOTS * WORKER_SIZE
 
 _tables: dict[int, mmap.mmap | bytearray] = {}
 
 
 def table() -> mmap.mmap | bytearray:
-    """This process's rows."""
+    """This process's."""
     pid = os.getpid()
     if pid not in _tables:
-        _tables[pid] = bytearray(SIZE)
         try:
-            _tables[pid] = _shared(os.path.join(SCRATCH, f"progress-{pid}"))
+            _tables[pid] = _shared(_path(pid))
         except OSError as error:
+            _tables[pid] = bytearray(SIZE)
             lose(error)
     return _tables[pid]
 
 
+def _path(pid: int) -> str:
+    return os.path.join(SCRATCH, f"progress-{pid}")
+
+
 def _shared(path: str) -> mmap.mmap:
     # A store into a mapped file ends the process if a copy-on-write disk is full. Linux can share
-    # memory that has no disk behind it.
+    # memory that has no disk behind it, and gives it only the pages that are used.
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("labkit")
+        os.ftruncate(descriptor, SIZE)
         os.symlink(f"/proc/{os.getpid()}/fd/{descriptor}", path)
     else:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    os.write(descriptor, bytes(SIZE))
+        os.write(descriptor, bytes(SIZE))
     return mmap.mmap(descriptor, 0)
+
+
+def slot_of(worker: int) -> slice:
+    start = ROWS_SIZE + worker % WORKER_SLOTS * WORKER_SIZE
+    return slice(start, start + WORKER_SIZE)
+
+
+class Slot:
+    """A worker's, in its rank's table."""
+
+    def __init__(self, rank: int) -> None:
+        self.pid, self.start = os.getpid(), slot_of(os.getpid()).start
+        self.table = _tables.get(rank)
+        if self.table is None:  # It was not forked.
+            with contextlib.suppress(OSError, ValueError), open(_path(rank), "r+b") as file:
+                if os.fstat(file.fileno()).st_size == SIZE:
+                    self.table = mmap.mmap(file.fileno(), 0)
+
+    def begin(self, index: Any) -> None:
+        indices = index if type(index) in (list, tuple) else [index]
+        try:
+            content = array("q", [1, self.pid, len(indices), *indices[:MOST_INDICES]]).tobytes()
+        except (TypeError, OverflowError):  # A stream has no indices.
+            content = array("q", [1, self.pid, 0]).tobytes()
+        if self.table is not None:
+            self.table[self.start : self.start + len(content)] = content
+
+    def end(self) -> None:
+        if self.table is not None:
+            self.table[self.start : self.start + 8] = bytes(8)
+
+
+def batch_in(slot: bytes | bytearray, worker: int) -> events.Batch | None:
+    """None if it has begun no batch, or another worker has come to the same slot."""
+    reading, pid, size, *indices = array("q", slot)
+    batch = events.Batch(reading=bool(reading), size=size, samples=indices[:size])
+    return batch if pid == worker else None

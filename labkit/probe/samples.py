@@ -45,9 +45,9 @@ class SampleLog:
         if self.stride > 2**40:  # The same few ids, again and again: thinning cannot help.
             self.keep_ids = False
             return
-        for spot in range(0, len(old), 2):
-            if not old[spot] % self.stride:
-                self.rows += old[spot : spot + 2]
+        stride = self.stride
+        for spot in [spot for spot, sample in enumerate(old[::2]) if not sample % stride]:
+            self.rows += old[2 * spot : 2 * spot + 2]
 
     def packed(self) -> str | None:
         if not self.keep_ids or sys.byteorder != "little":

@@ -17,7 +17,7 @@ import sys
 import threading
 from typing import Any
 
-from . import events, inherited, stacks
+from . import events, inherited, progress, stacks
 from .hooks import after_call
 from .log import SCRATCH, guard
 
@@ -27,14 +27,15 @@ PAUSE_S = 0.25
 URGENT = getattr(signal, "SIGURG", None)
 
 
-def own_file(kind: str) -> str:
-    return os.path.join(SCRATCH, f"{kind}{os.getpid()}")
+def file_of(kind: str, pid: int | None = None) -> str:
+    return os.path.join(SCRATCH, f"{kind}{pid or os.getpid()}")
 
 
 class Sentinel:
     def __init__(self) -> None:
         self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
-        self.wanted = self.in_worker = False
+        self.wanted = False
+        self.slot: progress.Slot | None = None  # A worker's.
         self.dump: int | None = None  # The descriptor that faulthandler writes to.
         self.inode: int | None = None  # That file's, while SIGURG is labkit's.
         self.answered = 0
@@ -57,12 +58,12 @@ class Sentinel:
                 self.running.release()
 
     def _open_dump(self) -> None:
-        self.dump = os.open(own_file(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self.dump = os.open(file_of(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         if URGENT and signal.getsignal(URGENT) == signal.SIG_DFL:
             faulthandler.register(URGENT, self.dump, all_threads=False)
             self.inode = os.fstat(self.dump).st_ino
         else:
-            os.mkdir(own_file(MUTE))
+            os.mkdir(file_of(MUTE))
 
     def _run(self) -> None:
         if hasattr(signal, "pthread_sigmask"):  # The script's signals go to its own threads.
@@ -83,13 +84,13 @@ class Sentinel:
             if same and signal.getsignal(URGENT) == signal.SIG_DFL:
                 return
         self.inode = None
-        os.mkdir(own_file(MUTE))
+        os.mkdir(file_of(MUTE))
 
     def _answer(self, question: int) -> None:
         if question != self.answered:
             self.answered = question
             text = json.dumps([question, vars(_where())])
-            with open(own_file(ANSWER), "w") as file:
+            with open(file_of(ANSWER), "w") as file:
                 file.write(text)
 
 

@@ -193,8 +193,8 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
         meter.skip -= 1
     elif meter is not None:
         original = functools.partial(meter.timed, original)
-    if meter is _meter and sentinel.in_worker:
-        original = functools.partial(deaths.noted, original)
+    if meter is _meter and sentinel.slot:
+        original = functools.partial(deaths.noted, sentinel.slot, original)
         with guard:
             growth.batches += 1
             if (now := time.time()) > growth.due:

@@ -134,16 +134,33 @@ def test_copying_the_lessons_keeps_a_learners_work(tmp_path):
     workspace.copy_lessons(tmp_path)
     assert Path("01_start_methods.ipynb").read_text() == "mine"
     assert (
-        len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 10
+        len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 11
     )
 
 
 def test_the_handout_is_one_file_that_needs_no_network():
     assert call([*LABKIT, "handout"]).returncode == 0
     html = Path("handout.html").read_text()
-    assert html.count("<section") == 11
+    assert html.count("<section") == 12
     assert html.count('src="data:image/png') == html.count("src=") > 30
     assert not re.search(r"<(script|link)|@import", html)
     assert set(re.findall(r'<a href="#(\w+)"', html)) == set(
         re.findall(r'<section id="(\w+)"', html)
     )
+
+
+@pytest.mark.quick
+def test_the_summary_has_the_lessons_table_of_start_methods():
+    lesson = make("10_when_workers_go_wrong", "learner").cells[-1].source
+    rows = [line for line in lesson.splitlines() if line.startswith("|")]
+    assert len(rows) == 7
+    assert "\n".join(rows) in (NOTEBOOKS / "summary.md").read_text()
+
+
+@pytest.mark.quick
+def test_the_warning_that_the_lesson_quotes_is_in_torchs_docs():
+    from torch.nn.parallel import DistributedDataParallel
+
+    lesson = make("10_when_workers_go_wrong", "learner").cells[-1].source
+    quoted = " ".join(line[2:] for line in lesson.splitlines() if line.startswith("> "))
+    assert quoted.strip('"') in " ".join(DistributedDataParallel.__doc__.split())

@@ -37,7 +37,7 @@ def test_an_install_outside_the_checkout_has_the_lessons_and_runs_a_sweep(source
     )
 
     checked(["env/bin/labkit", "lab", "lessons", "--version"])
-    assert len(list(Path("lessons").rglob("*.ipynb"))) == 20
+    assert len(list(Path("lessons").rglob("*.ipynb"))) == 22
     checked(["env/bin/python", "-c", "import labkit; labkit.recorded('start-methods').summary"])
     checked(
         [

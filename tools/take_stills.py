@@ -42,5 +42,10 @@ with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder, LABKIT_RECORDE
             press(explorer, "Run")
             expect(explorer.locator("tbody tr")).to_have_count(2)
             expect(explorer).to_contain_text("Done:")
+        if stem.startswith("10"):
+            explorer.get_by_label("preload_torch").check()
+            press(explorer, "Run")
+            expect(explorer.locator("tbody tr")).to_have_count(2, timeout=60_000)
+            expect(explorer).to_contain_text("Done:", timeout=60_000)
         page.wait_for_timeout(1000)
         explorer.screenshot(path=STILLS / f"{stem}.png")

@@ -1,10 +1,29 @@
-"""Lessons and checks are written for the warm launcher, which not every system has."""
+"""How lessons and checks start their experiments and scripts."""
 
+import sys
+
+import labkit
 from labkit import host
+from labkit.analysis.results import Results
 from labkit.experiment import Experiment
+from labkit.launch.supervise import Control
+from labkit.probe import events
+from labkit.records.run import Run
 
 
 def adapt(experiment: Experiment) -> Experiment:
-    """The same experiment with a launcher that exists here."""
+    """The same experiment with a launcher that exists here. Not every system has the warm one."""
     warm_here = experiment.launcher != "warm" or host.system.can_warm
     return experiment if warm_here else experiment.replace(launcher="spawn")
+
+
+def watch(script: str, *, seconds: float = 120, stop_if_silent: bool = False) -> Results:
+    """`stop_if_silent` stops the script once labkit has said that no batch comes."""
+    control = Control()
+
+    def look(run: Run) -> None:
+        if stop_if_silent and any(event["event"] == events.Silence.NAME for event in run.events):
+            control.cancel.set()
+
+    control.on_update = look
+    return labkit.watch([sys.executable, script], seconds=seconds, control=control)

@@ -10,14 +10,14 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import labkit
 from labkit import host
 from labkit.analysis.results import Results
 from labkit.api.forecast import Forecast
 from labkit.api.steps import plan
-from labkit.course import checks, lesson_name, recordings
+from labkit.course import checks, launchers, lesson_name, recordings
 from labkit.course.checks.verdict import Verdict
 from labkit.course.launchers import adapt
 from labkit.course.predictions import Prediction
@@ -82,7 +82,13 @@ class Lesson:
         )
 
     def watch(
-        self, script: str, *others: str, step: str | None = None, shared_mib: float = 0
+        self,
+        script: str,
+        *others: str,
+        step: str | None = None,
+        shared_mib: float = 0,
+        needs: Literal["fork", "Linux"] | None = None,
+        stop_if_silent: bool = False,
     ) -> Results:
         """Watch `python script`. `others` are the files that it imports.
 
@@ -91,7 +97,9 @@ class Lesson:
 
         def measure() -> Results:
             limits.check_shared_memory(shared_mib)
-            return labkit.watch([sys.executable, script], seconds=300)
+            if needs not in (None, host.system.name, *host.system.start_methods()):
+                raise Unavailable(f"This script needs {needs}, and this is {host.system.name}.")
+            return launchers.watch(script, seconds=300, stop_if_silent=stop_if_silent)
 
         return self._step(step, Request(files=(script, *others)), measure)
 

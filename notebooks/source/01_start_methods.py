@@ -169,11 +169,10 @@ layouts.medians("pickle_bytes", "iter_s", "first_batch_s").round(2)
 # | Fork | `DataLoader(..., multiprocessing_context="fork")` | imports and pickling |
 # | Persistent workers | `DataLoader(..., persistent_workers=True)` | every start but the first |
 # | A small pickle | keep the data in a tensor | pickling, and starting one by one |
-# | Preloading | `mp.set_forkserver_preload(["torch"])`, with forkserver | importing torch per worker |
+# | Preloading | `mp.set_forkserver_preload(["__main__", "torch"])`, with forkserver | imports per worker |
 #
-# To **preload** torch is to import it in the forkserver, once. From Python 3.13.8, a forkserver
-# preloads a script started as `python train.py` by itself. labkit's job is not started that way, so
-# it preloads only when asked.
+# To **preload** torch is to import it in the forkserver, once. The call replaces the default list,
+# which holds only `"__main__"`, your script. Some versions of Python skip that entry, so name torch too.
 #
 # We run two epochs, because some fixes help only from the second.
 
@@ -286,11 +285,14 @@ lab.explorer(
 # - A spawned worker imports torch and unpickles its own copy of the dataset. Only tensors are
 #   shared.
 # - With a large pickle, workers start one by one, in every epoch.
-# - `persistent_workers=True` works everywhere. On Linux, fork removes the wait altogether.
+# - `persistent_workers=True` works everywhere. On Linux, fork removes the wait where it is safe, and
+#   a preloaded forkserver removes the imports.
 #
 # ## When this does not hold
 #
-# Fork has costs of its own, which lesson 3 shows. Persistent workers keep their copy of the
-# dataset, so they miss changes that the rank makes to it between epochs.
+# Forked workers can hang beside other threads, and PyTorch warns against them when ranks talk through
+# NCCL, its library for GPUs. Persistent workers keep their copy of the dataset, so they miss changes that
+# the rank makes to it between epochs. [Lesson 10](10_when_workers_go_wrong.ipynb) causes a hang and a
+# missed change, and ends with the table for choosing a start method.
 #
 # Next: [2. Why does each worker take all that memory again?](02_reading_memory.ipynb)

@@ -322,10 +322,10 @@ lab.explorer(
 # **Not to get workers onto the GPU. Keep them on the CPU. Then neither fork nor spawn costs any GPU
 # memory, and you can choose on other grounds.**
 #
-# - On Linux, fork is quickest and smallest. Use it while your workers stay off CUDA and no other
-#   threads hold locks.
-# - If forked workers hang, use forkserver with torch preloaded. On macOS and Windows, use spawn.
-#   With either, add `persistent_workers=True` and keep the pickle small.
+# - On macOS and Windows, use spawn.
+# - On Linux, use forkserver with torch preloaded if your ranks talk through NCCL, PyTorch's library
+#   for GPUs, or if the dataset shares a lock with other threads. Otherwise fork is quickest.
+#   [Lesson 10](10_when_workers_go_wrong.ipynb) has the whole table, with its reasons.
 # - Ranks are another matter. They do use CUDA, so start them with `torchrun` or `mp.spawn`.
 #
 # Next: [6. Why are two GPUs slower than one?](06_producer_and_throughput.ipynb)

@@ -276,4 +276,5 @@ lab.explorer(labkit.Experiment(launcher="warm", samples=20_000))
 # labkit sees only `torch.utils.data.DataLoader`. It stays quiet when it is unsure, so a clean report
 # is no proof.
 #
-# The whole course on one page: [symptom, cause and fix](summary.md).
+# Next: [10. Why did it hang, grow or die?](10_when_workers_go_wrong.ipynb) The whole course on one page:
+# [symptom, cause and fix](summary.md).

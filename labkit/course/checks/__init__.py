@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from labkit.course.checks import data, gpu, memory, speed, startup, waiting
+from labkit.course.checks import data, gpu, memory, speed, startup, waiting, workers
 from labkit.course.checks.verdict import Judge, NotYet, Verdict
 from labkit.errors import InvalidValue, RunWarning, Unavailable
 from labkit.text import nearest
@@ -28,6 +28,8 @@ EXERCISES: dict[str, Judge] = {
     "script-all-clear": data.script_all_clear,
     "workers-needed": waiting.workers_needed,
     "slow-line": waiting.slow_line,
+    "end-the-deadlock": workers.end_the_deadlock,
+    "fresh-workers": workers.fresh_workers,
 }
 
 

@@ -1,13 +1,12 @@
 """Checks for lessons 4 and 8."""
 
 import functools
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import labkit
 from labkit.analysis.results import Results
+from labkit.course import launchers
 from labkit.course.checks.verdict import Criterion, NotYet, call, own_dataset, succeeded
 
 
@@ -42,7 +41,7 @@ def split_a_stream(answer: Any) -> Iterator[Criterion]:
 
 @functools.cache
 def _watched(script: str, *_texts: str) -> Results:
-    return succeeded(labkit.watch([sys.executable, script], seconds=120))
+    return succeeded(launchers.watch(script))
 
 
 def _script(answer: Any) -> Results:
@@ -69,7 +68,7 @@ def script_start_up(answer: Any) -> Iterator[Criterion]:
 def script_all_clear(answer: Any) -> Iterator[Criterion]:
     data = ("duplicate-samples", "missing-samples", "same-order-every-epoch", "repeated-randomness")
     yield from _gone(run := _script(answer), "slow-worker-start", *data)
-    # The finding compares the workers of one rank. Here those of both ranks must differ.
+    # Between ranks the finding is only a note. Here the workers of both ranks must differ.
     held = run.table("readers").query("epoch == 0")["generators"].dropna()
     starts = [(path, trail[0]) for generators in held for path, trail in generators.items()]
     repeats = len(starts) - len(set(starts))

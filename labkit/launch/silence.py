@@ -208,7 +208,7 @@ def _place(stack: events.Stack) -> Any:
     """One sample is one place, whatever lines it takes. A process without an answer is at []."""
     if stack.state:
         return []
-    if any(place.startswith(stacks.FETCH) for place, _, _ in stack.frames):
+    if any(stacks.FETCH in place for place, _, _ in stack.frames):
         return "reading", stack.sample
     return [place for place, _, own in stack.frames if own] + ["answered"] * bool(stack.frames)
 

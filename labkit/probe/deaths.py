@@ -97,4 +97,4 @@ def died(pid: int, exit_code: int | None) -> None:
 def bus_error_elsewhere() -> bool:
     """torch blames shared memory for every bus error. A mapped file that was cut gives one too."""
     crashes = [event.frames for event in _dead.values() if event.signal == "SIGBUS"]
-    return bool(crashes) and all(frames and not _SHARING.match(frames[0][0]) for frames in crashes)
+    return bool(crashes) and all(frames and not _SHARING.search(frames[0][0]) for frames in crashes)

@@ -133,6 +133,7 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
         now > growth.due and epoch.batches
     ):  # After `next`, a file's read would lose the GIL to a queue.
         with guard:
+            sentinel.start()  # The script's own fork has stopped it.
             growth.read(now, census.variables, sys.modules["torch"].is_grad_enabled())
         now = time.time()
     epoch.asked, epoch.fetching = now, True

@@ -41,11 +41,11 @@ def _pip_filled(folder: str) -> bool:
 
 def name(file: str, line: int) -> str:
     """`file:line`, without the part of the path that says nothing."""
-    for root in (os.path.dirname(_PACKAGE) if file.startswith(_PACKAGE) else "", os.getcwd()):
+    file = file.rpartition("-packages" + os.sep)[2]
+    package = os.path.dirname(_PACKAGE) if file.startswith(_PACKAGE) else ""
+    for root in (package, _STANDARD_LIBRARY, os.getcwd()):
         if root and file.startswith(root + os.sep):
-            file = file[len(root) + 1 :]
-            break
-    file = file.rpartition("-packages" + os.sep)[2].removeprefix(_STANDARD_LIBRARY + os.sep)
+            return f"{file[len(root) + 1 :]}:{line}"
     return f"{file}:{line}"
 
 

@@ -119,7 +119,7 @@ def _where() -> events.Stack:
     stack = events.Stack(frames=stacks.of_thread(main))
     others = [thread.ident for thread in threading.enumerate() if thread.ident not in (main, None)]
     for frames in map(stacks.of_thread, filter(None, others)):
-        if any(own or place.startswith(stacks.DATA) for place, _, own in frames):
+        if any(own or stacks.DATA in place for place, _, own in frames):
             stack.threads = [*(stack.threads or [])[:3], frames]
     stack.sample = _sample(main)
     inherited.add_what_was_left(stack, main)

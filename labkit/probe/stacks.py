@@ -56,5 +56,5 @@ def _named(lines: list[tuple[str, int, str]]) -> list[events.Frame]:
             break
         if not file.startswith(PROBE):
             frames.append((places.name(file, line), function, places.is_users(file)))
-    outer = [frame for frame in frames[MOST_FRAMES:] if frame[2] or frame[0].startswith(DATA)]
+    outer = [frame for frame in frames[MOST_FRAMES:] if frame[2] or DATA in frame[0]]
     return frames[:MOST_FRAMES] + outer[-20:]

@@ -7,7 +7,7 @@ from labkit.analysis.findings import needs
 from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.tables.rows import Loader
-from labkit.analysis.tables.standstill import own_line, samples_text, stack_text
+from labkit.analysis.tables.standstill import own_line, samples_text, stack_text, worker_name
 from labkit.probe import events
 from labkit.records.run import NODE, taken_mib
 
@@ -39,7 +39,7 @@ def worker_killed(evidence: Evidence) -> Iterator[Found]:
         details = [stack_text(first.frames or [])]
         details += [f"Samples: {samples}"] if len(samples) > 12 else []
         yield Found(
-            f"Worker {who.worker} of rank {who.rank} {cause} {_was_doing(first.batch, line)}".strip(),
+            f"Worker {worker_name(who)} of rank {who.rank} {cause} {_was_doing(first.batch, line)}".strip(),
             line or places.get(who.loader or 0),
             # A launcher ends the other ranks' workers like this when one rank is lost.
             problem=first.signal not in _ASKS_TO_STOP or evidence.summary.settings["ranks"] == 1,

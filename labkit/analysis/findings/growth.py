@@ -14,6 +14,7 @@ from labkit.records.run import NODE, taken_mib
 from labkit.text import counted
 
 NAMED_MIB, UNNAMED_MIB = 48, 128  # Less growth than this is not worth a word.
+LEAST_READINGS = 8
 _FIXES = {
     "graphs": "Keep loss.item() or tensor.detach(). A tensor with its graph keeps its step's activations.",
     "graph": "Add up loss.item() or loss.detach(). The tensor itself keeps every step's graph.",
@@ -76,7 +77,10 @@ def _curves(evidence: Evidence) -> Iterator[_Curve]:
     for own in grouped(evidence.trace.all(events.Growth), lambda event: event.pid):
         readings = [reading for event in own for reading in event.readings]
         grown = next((event.grown for event in own[::-1] if event.grown), [])
-        if len(readings) >= 8:
+        training = [spot for spot, (*_, trains) in enumerate(readings) if trains]
+        if len(training) >= LEAST_READINGS:  # A last evaluation would look like the end of warm-up.
+            readings = readings[: training[-1] + 1]
+        if len(readings) >= LEAST_READINGS:
             yield _Curve(evidence.trace.who(own[0].pid), readings, grown)
 
 
@@ -144,7 +148,7 @@ def _holds_all(curve: _Curve, loader: Loader | None) -> bool:
 def _what(holder: events.Grown | None) -> str:
     if holder is None:
         return "What grows was not found."
-    path, items = holder["path"], f"{holder['items']:,}"
+    path, items = holder["path"], f"at least {holder['items']:,}"
     bound = f" It stops at {holder['bound']:,}." if holder["bound"] else ""
     return {
         "graphs": f"{path} keeps {items} items, with tensors that still have their autograd graphs.",

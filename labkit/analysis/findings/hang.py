@@ -10,6 +10,7 @@ from labkit.analysis.labels import duration
 from labkit.analysis.tables import standstill
 from labkit.analysis.tables.standstill import Standstill, Stuck, named
 from labkit.probe import events
+from labkit.records.run import NODE
 from labkit.text import counted, listed, numbered
 
 STILL_S = 1.0  # A process that has been at one place for less than this may be passing through.
@@ -136,6 +137,8 @@ def _in_a_read(readers: list[Stuck], silence: events.Silence) -> Cause:
 
 def _between_ranks(evidence: Evidence, still: Standstill) -> Cause:
     ranks, groups = still.ranks, evidence.trace.all(events.JoinedGroup)
+    nodes = {silence.pid // NODE for silence in still.silences}
+    groups = [group for group in groups if group.pid // NODE in nodes]
     gone = sorted({group.rank for group in groups} - {rank.who.rank for rank in ranks} - {None})
     text = _each(ranks) + "".join(f" Rank {rank} has exited." for rank in gone[:4])
     inside = [rank for rank in ranks if rank.doing == "in a collective"]

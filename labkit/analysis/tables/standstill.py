@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from labkit.analysis.tables.passes import Who
@@ -32,7 +32,7 @@ class Stuck:
     def frames(self) -> list[events.Frame]:
         """The main thread's, or those of another thread if that one is in the loader."""
         threads = [self.stack.frames, *(self.stack.threads or ())]
-        loading = (t for t in threads if any(_LOADER.match(place) for place, _, _ in t))
+        loading = (t for t in threads if any(_LOADER.search(place) for place, _, _ in t))
         return next(loading, self.stack.frames)
 
     @property
@@ -46,20 +46,20 @@ class Stuck:
         for place, function, own in self.frames:
             if own or (function == "_call_impl" and not inner):  # DDP has called the model.
                 break
-            inner += [(place, function)] if _COLLECTIVE.match(place) or _DDP.match(place) else []
+            inner += [(place, function)] if _COLLECTIVE.search(place) or _DDP.search(place) else []
             if function == "_engine_run_backward" and self.ddp and not inner:
                 return "the backward pass"
-        named = [_DDP_STEPS[f] for place, f in inner if _DDP.match(place) and f in _DDP_STEPS]
-        calls = [function for place, function in inner if _COLLECTIVE.match(place)]
+        named = [_DDP_STEPS[f] for place, f in inner if _DDP.search(place) and f in _DDP_STEPS]
+        calls = [function for place, function in inner if _COLLECTIVE.search(place)]
         return next(iter(named + calls[::-1]), None)
 
     @property
     def doing(self) -> Doing:
-        if any(_FETCH.match(place) for place, _, _ in self.frames):
+        if any(_FETCH.search(place) for place, _, _ in self.frames):
             return "reading"
         if self.who.role == "worker":
             return "idle" if self.frames and not any(own for *_, own in self.frames) else "other"
-        if any(_LOADER.match(place) and f == "_get_data" for place, f, _ in self.frames):
+        if any(_LOADER.search(place) and f == "_get_data" for place, f, _ in self.frames):
             return "waiting for a batch"
         return "in a collective" if self.collective else "other"
 
@@ -104,10 +104,17 @@ def latest(trace: Trace) -> Standstill | None:
     )
     for stack in (one for one in trace.all(events.Stack) if one.t in times):
         who = trace.who(stack.pid)
+        if who.role != "worker" and any(
+            function == "_worker_loop" for _, function, _ in stack.frames
+        ):
+            who = replace(
+                who, role="worker", started_in=(who.parent or 0, 0, 0)
+            )  # The log was full.
         steps = sum(one.batches for one in trace.main_epochs if one.pid == stack.pid)
         processes.append(Stuck(who, stack, steps, ddp=stack.pid in models))
     processes.sort(key=lambda p: (p.who.role == "worker", p.who.rank or 0, p.who.worker or 0))
-    return Standstill(silences, processes)
+    still = Standstill(silences, processes)
+    return still if still.ranks else None
 
 
 def stacks_text(processes: list[Stuck]) -> str:
@@ -136,12 +143,17 @@ def stack_text(frames: list[events.Frame]) -> str:
 def named(processes: list[Stuck]) -> str:
     """Such as "Rank 0 and workers 0 and 1 of rank 1"."""
     ranks = [one.who.rank for one in processes if one.who.role != "worker"]
-    workers: dict[int | None, list[int | None]] = defaultdict(list)
+    workers: dict[int | None, list[object]] = defaultdict(list)
     for one in processes:
-        workers[one.who.rank] += [one.who.worker] if one.who.role == "worker" else []
+        workers[one.who.rank] += [worker_name(one.who)] if one.who.role == "worker" else []
     parts = [numbered("rank", ranks)] if ranks else []
     parts += [f"{numbered('worker', own)} of rank {rank}" for rank, own in workers.items() if own]
     return listed(parts).capitalize()
+
+
+def worker_name(who: Who) -> object:
+    """Its number, unless it started after the event log had filled up."""
+    return f"(PID {who.pid % NODE})" if who.worker is None else who.worker
 
 
 def samples_text(batch: events.Batch | None) -> str | None:

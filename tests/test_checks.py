@@ -89,3 +89,12 @@ def test_a_tensor_per_row_is_told_of_open_files_and_of_a_limit_that_is_higher():
     assert "Keep one large tensor" in message
     assert "ulimit -n 16384" in message
     assert "Traceback" not in message
+
+
+def test_a_fork_that_is_timed_to_miss_the_lock_fails():
+    stem = "10_when_workers_go_wrong"
+    library = next(c.source for c in make(stem, "learner").cells if "def refresh(" in c.source)
+    write("lesson_catalogue.py", library.partition("\n")[2])
+    timed = "import time; time.sleep(1.03)\n    for batch"
+    write("answer.py", solved(stem, 1, '"spawn"', '"fork"').replace("for batch", timed))
+    assert "It still hangs" in check("end-the-deadlock", "answer.py").message

@@ -17,8 +17,8 @@ def adapt(experiment: Experiment) -> Experiment:
     return experiment if warm_here else experiment.replace(launcher="spawn")
 
 
-def watch(script: str, *, seconds: float = 120, stop_if_silent: bool = False) -> Results:
-    """`stop_if_silent` stops the script once labkit has said that no batch comes."""
+def watch(*script: str, seconds: float = 120, stop_if_silent: bool = False) -> Results:
+    """A script and its arguments. `stop_if_silent` stops it once labkit has said that no batch comes."""
     control = Control()
 
     def look(run: Run) -> None:
@@ -26,4 +26,4 @@ def watch(script: str, *, seconds: float = 120, stop_if_silent: bool = False) ->
             control.cancel.set()
 
     control.on_update = look
-    return labkit.watch([sys.executable, script], seconds=seconds, control=control)
+    return labkit.watch([sys.executable, *script], seconds=seconds, control=control)

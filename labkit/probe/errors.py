@@ -29,6 +29,11 @@ _CAUSES: dict[events.Cause, str] = {
     "worker-gone": r"exited unexpectedly",
     "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",
 }
+_SENTENCES = {
+    "main-guard": "a process tried to start another while it was still importing the script",
+    "worker-killed": "a worker {}",
+    "worker-gone": "a worker {}",
+}
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+), in ', re.MULTILINE)
 _UNPICKLES = ("multiprocessing.spawn", "_main")
 _count = 0
@@ -82,7 +87,11 @@ def _recognise(error: BaseException) -> tuple[events.Cause | None, str]:
     matches = {cause: re.search(pattern, str(error)) for cause, pattern in _CAUSES.items()}
     if "DataLoader worker" in str(error) and deaths.bus_error_elsewhere():
         del matches["shared-memory"]
-    return next(((cause, match[0]) for cause, match in matches.items() if match), (None, ""))
+    for cause, match in matches.items():
+        if match:
+            return cause, _SENTENCES.get(cause, "{}").format(match[0])
+    timeout = re.search(r"DataLoader timed out after [\d.]+ seconds", str(error))
+    return None, timeout[0] if timeout else ""
 
 
 def _not_importable(error: BaseException, frames: list[tuple[Any, int]]) -> str | None:

@@ -324,7 +324,7 @@ lab.explorer(
 #
 # - On macOS and Windows, use spawn.
 # - On Linux, use forkserver with torch preloaded if your ranks talk through NCCL, PyTorch's library
-#   for GPUs, or if the dataset shares a lock with other threads. Otherwise fork is quickest.
+#   for GPUs, or over an InfiniBand network, or if other threads hold locks. Otherwise fork is quickest.
 #   [Lesson 10](10_when_workers_go_wrong.ipynb) has the whole table, with its reasons.
 # - Ranks are another matter. They do use CUDA, so start them with `torchrun` or `mp.spawn`.
 #

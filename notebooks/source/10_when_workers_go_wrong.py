@@ -44,7 +44,7 @@ def refresh(begun):
 
 class Catalogue:
     def __init__(self):
-        begun = threading.Event()
+        begun = threading.Event()  # To wait until the new thread has the lock.
         threading.Thread(target=refresh, args=[begun], daemon=True).start()
         begun.wait()
 
@@ -129,8 +129,9 @@ lab.check("end-the-deadlock", "lesson_unstuck.py")
 # ## Growth: a cache in every worker
 #
 # A **cache** keeps a result, so that it need not be computed again. `functools.lru_cache` gives a
-# function one. The 800 decoded images of this dataset take 200 MiB together. Two persistent workers
-# read them for four shuffled epochs.
+# function one, which is then called **memoised**. The 800 decoded images of this dataset take 200 MiB
+# together. Two persistent workers read them for four shuffled epochs. We measure each worker's **USS**:
+# the memory that it shares with no other process.
 
 # %%
 # %%writefile lesson_cache.py
@@ -143,7 +144,7 @@ from torch.utils.data import DataLoader
 LIMIT = None  # The most images that the cache keeps.
 
 
-@functools.lru_cache(LIMIT)
+@functools.lru_cache(maxsize=LIMIT)
 def decode(index):
     return np.full((256, 256), index, np.float32)
 
@@ -182,7 +183,8 @@ cached
 # %% [markdown]
 # **Each worker fills a cache of its own.** Shuffling hands it other images in every epoch, so each
 # grows towards the whole dataset. With a real dataset that goes on for hours, until the system kills a
-# worker. The report's time to the limit assumes that the rate holds; this small dataset runs out long before.
+# worker. The report's estimate of when memory runs out assumes that the rate holds. This small dataset
+# ends long before.
 #
 # Now change one thing: let each cache keep only its latest 100 images.
 
@@ -199,7 +201,8 @@ plt.legend()
 lab.say(f"Findings with the limit: {', '.join(limited.findings['code']) or 'none'}.")
 
 # %% [markdown]
-# Memory that rises and then stays level is **warm-up**, and is no fault. A cache this small seldom has
+# Without a limit, the line slows only because the worker has nearly the whole dataset. With one, it
+# rises a little and stays level. That is **warm-up**, and is no fault. A cache this small seldom has
 # the image that is asked for, though. To decode each image only once, do it before the workers start,
 # and keep the results in a `SharedList`, as in [lesson 3](03_one_copy.ipynb).
 #
@@ -248,7 +251,8 @@ lab.watch("lesson_stale.py", step="stale")
 #
 # ### Exercise 2: a change that workers see
 #
-# Keep the workers persistent, and let them see each new length. Change only the class `Texts`.
+# Keep the workers persistent, and let them see each new length. Change only the class `Texts`. The
+# report's fix says how.
 
 # %% tags=["exercise"]
 # %%writefile lesson_fresh.py
@@ -323,7 +327,7 @@ lab.watch("lesson_unguarded.py", step="unguarded")
 # A **mapped** file is one that a process uses as if it were memory. If the process touches a part that
 # is not there, no Python error can be raised. The system ends it with a **signal**, a short message to
 # a process. This one is called SIGBUS, or "bus error". Here a script saves a shorter file over the one
-# that its worker has mapped.
+# that its worker has mapped. Again the report comes below a long error.
 
 # %%
 # %%writefile lesson_bus.py
@@ -351,10 +355,10 @@ if __name__ == "__main__":
 lab.watch("lesson_bus.py", step="bus", needs="fork")
 
 # %% [markdown]
-# torch's own message guesses that shared memory is full. Here that is wrong, but it is the usual cause.
-# Batches travel through mapped files in `/dev/shm`. When that is full, a part of the file cannot be
-# made. Docker allows only 64 MB there, so start it with `--shm-size=2g`. The report tells the two apart
-# by the line at which the worker died.
+# In that error, torch guesses that the workers are "out of shared memory". Here that is wrong, but it is
+# the usual cause. Batches travel through mapped files in `/dev/shm`, the folder that holds shared memory.
+# When that is full, a part of the file cannot be made. Docker allows only 64 MB there, so start it with
+# `--shm-size=2g`. The report tells the two apart by the line at which the worker died.
 #
 # | A worker dies of | It means | Look at |
 # | --- | --- | --- |
@@ -381,7 +385,7 @@ lab.explorer(
 # ## Key points
 #
 # - If a job hangs, get the stacks, and follow who waits for whom.
-# - Fork copies locks, open files and connections, but no threads. Make those in the worker.
+# - A forked worker gets held locks, but not the threads that would release them.
 # - Each worker has its own cache, and a persistent one keeps its own old dataset.
 # - Put a main guard in every script.
 #
@@ -394,8 +398,8 @@ lab.explorer(
 #
 # ## Which start method?
 #
-# **NCCL** is the library through which ranks on NVIDIA GPUs talk. **InfiniBand** is a fast network in
-# clusters. The documentation of `DistributedDataParallel` warns:
+# Ranks talk through a library: **NCCL** on NVIDIA GPUs, and **gloo** on the CPU. **InfiniBand** is a fast
+# network in clusters. The documentation of `DistributedDataParallel` warns:
 #
 # > "Gloo (that uses Infiniband) and NCCL2 are not fork safe, and you will likely experience deadlocks
 # > if you don't change this setting."
@@ -405,18 +409,18 @@ lab.explorer(
 # DDP, or to the CPU ranks of this course. Up to Python 3.13, `torchrun` leaves fork as the default, so such a
 # job forks unless you say otherwise. This course has not tested the warning.
 #
-# Take the first row that fits.
+# Take the first row that fits, and give it to the loader as `multiprocessing_context="..."`.
 #
 # | Your case | Choose | Because |
 # | --- | --- | --- |
 # | macOS or Windows | spawn | It is their default, and Windows has no other. |
 # | Workers must use CUDA | spawn, with few workers | CUDA does not survive a fork. |
 # | DDP with NCCL, or over InfiniBand | forkserver, with torch preloaded | DDP's own warning about fork |
-# | The dataset shares a lock with other threads | forkserver, with torch preloaded | A fork can deadlock. |
+# | Other threads hold locks, or workers hang | forkserver, with torch preloaded | A fork can deadlock. |
 # | Anything else on Linux | fork | It starts quickest. |
 #
 # To preload, call `torch.multiprocessing.set_forkserver_preload(["__main__", "torch"])` first. With
-# spawn or forkserver, keep the pickle small, and set `persistent_workers=True` unless you change the
-# dataset between epochs.
+# spawn or forkserver, keep the pickle small, and set `persistent_workers=True` to start them only once.
+# What you change between epochs must then lie in a shared tensor.
 #
 # The whole course on one page: [symptom, cause and fix](summary.md).

@@ -117,7 +117,8 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
             else None
         )
         if fix and loader:
-            fix += " Each worker fills a cache of its own. To share one, write it to a file and map that."
+            fix += " Each worker fills a cache of its own."
+            fix += " To have one copy, compute it beforehand into a file or a labkit.SharedList."
         bound = holder and holder["bound"] and holder["bound"] < 4 * holder["items"]
         trains = evidence.trains(loader) if loader else worst.readings[-1][3]
         yield Found(

@@ -107,7 +107,7 @@ def _in_a_read(readers: list[Stuck], silence: events.Silence) -> Cause:
             "deadlock",
             f"{who} {waits} for the lock {stack.lock}{at}. {why}{threads}",
             first.line,
-            f"Let that thread finish before the workers start, or {NO_FORK}.",
+            f"To be safe from that, {NO_FORK}. Or let that thread end before the workers start.",
         )
     if blocked and stack.alone and first.frames[0][0].startswith("threading.py"):
         return Cause(

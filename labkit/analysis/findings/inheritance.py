@@ -126,8 +126,9 @@ def stale_workers(evidence: Evidence) -> Iterator[Found]:
             *who.started_in[:2], who.started_in[2] + event.nth
         )
         for path in event.paths if who.loader is not None else ():
+            when = f" between epochs {epoch - 1} and {epoch}" if epoch else ""
             yield Found(
-                f"The script changed {path}{f' before epoch {epoch}' if epoch else ''}, and the "
+                f"The script changed {path}{when}, and the "
                 f"persistent workers of the loader at {places.get(who.loader or 0)} still have the value "
                 "that they started with.",
                 path,

@@ -26,7 +26,7 @@ OTHER_METHOD = (
 
 @finding(
     "missing-main-guard",
-    lesson=LESSON,
+    lesson="10_when_workers_go_wrong",
     needs=[needs.workers],
     fix='Move the code that trains under `if __name__ == "__main__":`.',
 )

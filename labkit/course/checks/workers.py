@@ -11,11 +11,11 @@ from labkit.course.checks.verdict import Criterion, NotYet, succeeded
 from labkit.probe.survey import fingerprint
 
 
-def _watched(answer: Any, *others: str) -> Results:
+def _watched(answer: Any, *others: str, through: tuple[str, ...] = ()) -> Results:
     for name in (str(answer), *others):
         if not Path(name).exists():
             raise NotYet(f"Run the cell that writes `{name}` first.")
-    run = launchers.watch(str(answer), stop_if_silent=True)
+    run = launchers.watch(*through, str(answer), stop_if_silent=True)
     return run if _message(run, "hang") else succeeded(run)
 
 
@@ -29,7 +29,9 @@ def _two_workers(run: Results) -> Criterion:
 
 
 def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
-    run = _watched(answer, "lesson_catalogue.py")
+    run = _watched(
+        answer, "lesson_catalogue.py", through=(str(Path(__file__).with_name("unlucky.py")),)
+    )
     hang = _message(run, "hang")
     yield Criterion(
         "hang", "found" if hang else "gone", "gone", not hang, f"It still hangs. {hang}"
@@ -53,6 +55,11 @@ def fresh_workers(answer: Any) -> Iterator[Criterion]:
     text = "Text 0 goes on and on and on and on."
     lengths = {fingerprint(text[:letters]): letters for letters in range(len(text) + 1)}
     got = [lengths.get(firsts.get(epoch), "?") for epoch in range(3)]
-    advice = _message(run, "stale-workers") or "Return the same texts, cut to each epoch's length."
+    advice = "Return the same texts, cut to each epoch's length."
+    if got == [10] * 3:
+        advice = (
+            "The workers still have the first length. It takes two things: the value must lie in shared "
+            "memory, and `set_longest` must change it in place. An `=` replaces it in the rank alone."
+        )
     yours = ", ".join(map(str, got))
     yield Criterion("Letters in each epoch", yours, "10, 20, 30", got == [10, 20, 30], advice)

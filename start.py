@@ -7,7 +7,9 @@ python3 start.py ...        any other arguments go to the labkit command
 
 import hashlib
 import os
+import platform
 import shutil
+import signal
 import subprocess
 import sys
 import venv
@@ -18,6 +20,54 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BUSY = VENV / "installing"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+NEWEST_PYTHON = (3, 15)
+ROOM_IN_A_PATH = (
+    259 - len("/Lib/site-packages/") - 167
+)  # Windows's limit, less torch's longest path.
+
+
+def obstacle() -> "str | None":
+    """Why the install cannot succeed here, and what to do instead."""
+    if sys.version_info[:2] > NEWEST_PYTHON:
+        return f"These versions have no wheels for this Python. Use Python 3.11 to 3.{NEWEST_PYTHON[1]}."
+    if sys.maxsize < 2**32:
+        return "torch needs a 64-bit Python. Install one, and run this with it."
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        return "torch needs Apple silicon, and this Python is for Intel. Use an arm64 Python, or Colab."
+    if sys.platform == "darwin" and int(platform.mac_ver()[0].partition(".")[0]) < 14:
+        return (
+            "This torch needs macOS 14. Update macOS, or in an environment of your own with Python 3.11 "
+            'to 3.14, run: pip install torch==2.11.0 ".[lab]"'
+        )
+    if sys.platform == "win32" and len(str(VENV)) > ROOM_IN_A_PATH and not long_paths():
+        return (
+            f"Windows would refuse torch's longest path in {ROOT}. Move this folder to a short path such "
+            "as C:\\labkit, or turn on LongPathsEnabled."
+        )
+    return None
+
+
+def long_paths() -> bool:
+    if sys.platform != "win32":
+        return True
+    import ctypes
+
+    return bool(ctypes.windll.ntdll.RtlAreLongPathsEnabled() & 0xFF)
+
+
+def wants_cpu_torch() -> bool:
+    """Only on Linux does torch bring CUDA along."""
+    if sys.platform != "linux" or "LABKIT_CPU_TORCH" in os.environ:
+        return sys.platform == "linux" and os.environ["LABKIT_CPU_TORCH"] not in ("", "0")
+    if shutil.which("nvidia-smi") or any(VENV.glob("*.stamp")):
+        return False
+    print(
+        "No NVIDIA driver was found. torch's usual build has several GB of CUDA.", file=sys.stderr
+    )
+    if sys.stdin.isatty():
+        return input("Take the much smaller CPU build? [Y/n] ").strip().lower() not in ("n", "no")
+    print("Set LABKIT_CPU_TORCH=1 for the much smaller CPU build.", file=sys.stderr)
+    return False
 
 
 def pip(*arguments: str) -> None:
@@ -38,6 +88,9 @@ def set_up(requirements: str) -> None:
     stamp = VENV / f"{requirements}.stamp"
     if PYTHON.exists() and not BUSY.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
+    if reason := obstacle():
+        sys.exit(reason)
+    cpu = wants_cpu_torch()
     print(f"Setting up {VENV}. This happens once, and takes a few minutes.", file=sys.stderr)
     # pip takes a half-unpacked package for a whole one, so a killed install starts afresh.
     if BUSY.exists():
@@ -51,10 +104,12 @@ def set_up(requirements: str) -> None:
             sys.exit(
                 "Python could not make a virtual environment. On Debian: apt install python3-venv"
             )
-    if os.environ.get("LABKIT_CPU_TORCH", "0") not in ("", "0"):
-        pins = (ROOT / "requirements.txt").read_text().split()
-        torch = next(pin for pin in pins if pin.startswith("torch=="))
-        pip(torch, "--no-deps", "--index-url", CPU_INDEX)  # The rest comes from the usual index.
+    if cpu:
+        pins = (ROOT / "requirements.txt").read_text().splitlines()
+        torch = [
+            pin for pin in pins if pin.startswith("torch==")
+        ]  # pip takes the one for this Python.
+        pip(*torch, "--no-deps", "--index-url", CPU_INDEX)  # The rest comes from the usual index.
     pip("-r", requirements, "-e", ".")
     stamp.write_text(wanted)
     BUSY.unlink()
@@ -72,6 +127,9 @@ def main(arguments: list[str]) -> None:
         set_up("requirements.txt")
         command = [str(PYTHON), "-P", "-m", "labkit", *(arguments or ["lab"])]
     if os.name == "nt":
+        signal.signal(
+            signal.SIGINT, lambda *_: None
+        )  # Ctrl-C reaches the child too, which answers it.
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 

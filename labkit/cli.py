@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import signal
 import sys
 import traceback
@@ -65,7 +66,10 @@ def _show(results: "labkit.Results") -> None:
 
 
 @app.command(context_settings=_PASS_THROUGH)
-def lab(context: typer.Context) -> None:
+def lab(
+    context: typer.Context,
+    copy_only: Annotated[bool, typer.Option("--copy-only", help="Start no JupyterLab.")] = False,
+) -> None:
     """labkit lab [FOLDER] [JUPYTER OPTIONS]: copy the lessons to a folder and open the first.
 
     The folder is labkit-lessons unless you name one. Files already there are kept.
@@ -74,7 +78,10 @@ def lab(context: typer.Context) -> None:
 
     named = bool(context.args) and not context.args[0].startswith("-")
     folder = Path(context.args[0] if named else "labkit-lessons")
-    workspace.open_lab(folder, context.args[named:])
+    if not copy_only:
+        return workspace.open_lab(folder, context.args[named:])
+    workspace.copy_lessons(folder.expanduser())
+    print(f"Your lessons are in {folder.expanduser().absolute()}.")
 
 
 @app.command()
@@ -218,6 +225,11 @@ def handout(file: Annotated[Path, typer.Argument()] = Path("handout.html")) -> N
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr) if not host.system.posix else ():
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # Redirected, it would be in a code page without └.
+            stream.reconfigure(encoding="utf-8")
     warnings.simplefilter("ignore", RunWarning)  # The results that are printed say the same.
     warnings.simplefilter("default", StoppedEarly)
     try:

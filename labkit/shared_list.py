@@ -41,11 +41,13 @@ class SharedList(Sequence[Any]):
 
     def __init__(self, records: Iterable[Any]) -> None:
         descriptor, name = tempfile.mkstemp(prefix="labkit-", suffix=".sharedlist")
-        remove = Finalize(self, _remove, (name,), exitpriority=-1)  # It acts in this process only.
+        mapped: list[Any] = []
+        remove = Finalize(self, _remove, (name, mapped), exitpriority=-1)  # In this process only.
         try:
             with _naming_a_full_disk(name), open(descriptor, "wb") as file:
                 _write(records, file)
             self._map(name)
+            mapped += self._offsets, self._memory
         except BaseException:
             remove()
             raise
@@ -216,7 +218,13 @@ def _replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
                 partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)
             ) as file:
                 yield file
-            partial.replace(path)
+            try:
+                partial.replace(path)
+            except PermissionError as error:
+                raise SharedListError(
+                    f"{path} cannot be replaced ({error.strerror}). On Windows, a list that is open in "
+                    "any process cannot. Save it under another name."
+                ) from None
     finally:
         _remove(partial)
 
@@ -235,6 +243,11 @@ def _naming_a_full_disk(path: StrPath) -> Iterator[None]:
         ) from error
 
 
-def _remove(path: StrPath) -> None:
+def _remove(path: StrPath, mapped: Sequence[Any] = ()) -> None:
+    """Windows removes no file that is still mapped."""
     with suppress(OSError):
+        if mapped and os.name == "nt":
+            offsets, memory = mapped
+            offsets.release()
+            memory.close()
         os.unlink(path)

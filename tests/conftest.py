@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from helpers import wait_for
 from hypothesis import settings
 
 import labkit
+from labkit import host
 from labkit.host import gpu, linux
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -20,9 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` imports only the files with GPU tests, since others need Jupyter."""
-    if config.getoption("-m") == "gpu" and collection_path.name.startswith("test_"):
-        return collection_path.is_file() and ".mark.gpu" not in collection_path.read_text() or None
+    """`-m gpu` and `-m portable` import only the files with such tests. Others need Jupyter or Linux."""
+    mark = config.getoption("-m") if sys.platform == "linux" else "portable"
+    if mark in ("gpu", "portable") and collection_path.match("test_*.py"):
+        return f".mark.{mark}" not in collection_path.read_text(encoding="utf-8") or None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,7 +45,8 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("LABKIT_RECORDED", "LABKIT_SCALE", "LABKIT_MEMORY_MIB"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for name, value in host.system.job_variables.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def test_an_install_outside_the_checkout_has_the_lessons_and_runs_a_sweep(source
         not in checked(["env/bin/python", "-c", "import labkit; print(labkit)"]).stdout
     )
 
-    checked(["env/bin/labkit", "lab", "lessons", "--version"])
+    checked(["env/bin/labkit", "lab", "lessons", "--copy-only"])
     assert len(list(Path("lessons").rglob("*.ipynb"))) == 22
     checked(["env/bin/python", "-c", "import labkit; labkit.recorded('start-methods').summary"])
     checked(
@@ -96,3 +96,27 @@ def test_start_recovers_from_a_killed_install_and_then_installs_no_more():
     builds = Path("builds").read_text()
     assert checked([sys.executable, "start.py", "run", "a b"]).stdout == "['run', 'a b']\n"
     assert Path("builds").read_text() == builds
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("system", "changes", "words"),
+    [
+        ("darwin", {"platform.machine": "arm64", "platform.mac_ver": ("13.6",)}, "needs macOS 14"),
+        ("darwin", {"platform.machine": "x86_64"}, "needs Apple silicon"),
+        ("darwin", {"platform.machine": "arm64", "platform.mac_ver": ("15.1",)}, None),
+        ("win32", {"long_paths": False}, "a short path"),
+        ("win32", {"long_paths": True}, None),
+    ],
+)
+def test_start_says_before_any_download_why_it_cannot_install(monkeypatch, system, changes, words):
+    monkeypatch.syspath_prepend(ROOT)
+    import start
+
+    monkeypatch.setattr(start, "VENV", Path("deep" * 20))
+    for name, value in changes.items():
+        monkeypatch.setattr(f"start.{name}", lambda value=value: value)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", system)
+        reason = start.obstacle()
+    assert words in reason if words else reason is None

@@ -86,7 +86,8 @@ def _announce(run: Run) -> None:
 
 def _split(command: str) -> list[str]:
     try:
-        return shlex.split(command, posix=host.system.posix)
+        # On Windows a backslash is part of a path, and no escape.
+        return shlex.split(command if host.system.posix else command.replace("\\", "\\\\"))
     except ValueError as error:
         raise InvalidValue(
             f"{error} in {command!r}. Correct it, or give a list of words."
@@ -101,7 +102,7 @@ def _resolve(argv: list[str]) -> list[str]:
         )
     program = shutil.which(argv[0]) or shutil.which(argv[0], path=os.path.dirname(sys.executable))
     script = program or argv[0]
-    if os.path.isfile(script) and (program is None or _lacks_a_shebang(script)):
+    if os.path.isfile(script) and not (program and host.system.posix and _runs_itself(script)):
         if script.endswith(".py"):
             return [sys.executable, script, *argv[1:]]
         if host.system.posix and (program or script.endswith(".sh")):
@@ -113,9 +114,9 @@ def _resolve(argv: list[str]) -> list[str]:
     return [program, *argv[1:]]
 
 
-def _lacks_a_shebang(file: str) -> bool:
-    """Whether it is text that does not name its interpreter. A shell would run it all the same."""
+def _runs_itself(file: str) -> bool:
+    """Whether it is a binary, or text that names its interpreter. A shell runs other text too."""
     with contextlib.suppress(OSError), open(file, "rb") as opened:
         start = opened.read(80)
-        return not start.startswith(b"#!") and b"\0" not in start
-    return False
+        return start.startswith(b"#!") or b"\0" in start
+    return True

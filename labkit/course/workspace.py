@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,9 @@ def open_lab(folder: Path, options: list[str]) -> None:
         command.append("--allow-root")
     print(f"Your lessons are in {folder}. Stop JupyterLab with Ctrl-C.", flush=True)
     if not host.system.posix:
+        signal.signal(
+            signal.SIGINT, lambda *_: None
+        )  # Ctrl-C reaches JupyterLab too, which answers it.
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 

@@ -27,7 +27,7 @@ class System:
     can_warm = False
     """The warm launcher forks after torch is imported, which is safe on Linux alone."""
     adopts_orphans = False
-    shows_others_uss = True
+    shows_others_uss = shares_cuda_tensors = True
 
     def start_methods(self) -> list[str]:
         """The start methods that exist here, the default first."""

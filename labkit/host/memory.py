@@ -133,5 +133,6 @@ def _portable(pid: int, gaps: dict[str, str]) -> list[float | None]:
     uss = None
     if "uss" not in gaps and host.system.shows_others_uss:
         footprint = getattr(process, "memory_footprint", None) or process.memory_full_info
-        uss = footprint().uss / host.MIB
+        with contextlib.suppress(OSError, psutil.AccessDenied):  # Its RSS is still of use.
+            uss = footprint().uss / host.MIB
     return [process.memory_info().rss / host.MIB, None, uss, None]

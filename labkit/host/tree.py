@@ -5,31 +5,33 @@ import signal
 
 import psutil
 
+GONE = (psutil.Error, OSError)  # On Windows, a process that is ending can give a plain OSError.
+
 
 def alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+    except GONE:
         return False
 
 
 def pid_alive(pid: int) -> bool:
     try:
         return alive(psutil.Process(pid))
-    except psutil.Error:
+    except GONE:
         return False
 
 
 def descendants(root: psutil.Process) -> list[psutil.Process]:
     try:
         return root.children(recursive=True)
-    except psutil.Error:
+    except GONE:
         return []
 
 
 def kind_of(process: psutil.Process) -> str:
     """What its command line says a process is: "forkserver", "helper" or "" for neither."""
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*GONE):
         command = " ".join(process.cmdline())
         if "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command:
             return "helper"
@@ -41,7 +43,7 @@ def kind_of(process: psutil.Process) -> str:
 def serves_others(process: psutil.Process) -> bool:
     """Whether it is a helper or a forkserver, which ends once those that it serves have."""
     kind = kind_of(process)
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(*GONE):
         if kind == "forkserver":  # Its children have the same command line.
             return kind_of(psutil.Process(process.ppid())) != "forkserver"
     return kind == "helper"

@@ -7,7 +7,7 @@ class Windows(System):
     name = "Windows"
     job_variables = {"USE_LIBUV": "0"}
     own_session = {"creationflags": 0x200}  # CREATE_NEW_PROCESS_GROUP
-    posix = False
+    posix = shares_cuda_tensors = False
 
     def start_methods(self) -> list[str]:
         return ["spawn"]

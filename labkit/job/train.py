@@ -29,8 +29,9 @@ def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
     gpu.set_device(rank)
     distributed = e.launcher != "python"
     if distributed:
-        # NCCL refuses two ranks on one GPU. Gloo takes CUDA tensors too.
-        backend = "nccl" if gpu.KIND == "cuda" and torch.cuda.device_count() >= e.ranks else "gloo"
+        # NCCL refuses two ranks on one GPU, and Windows lacks it. Gloo takes CUDA tensors too.
+        one_each = gpu.KIND == "cuda" and torch.cuda.device_count() >= e.ranks
+        backend = "nccl" if one_each and dist.is_nccl_available() else "gloo"
         dist.init_process_group(
             backend, store=dist.FileStore(store, e.ranks), rank=rank, world_size=e.ranks
         )

@@ -20,7 +20,15 @@ from typing import Any
 import psutil
 
 from labkit import host
-from labkit.host.tree import alive, descendants, kind_of, passed_signals, pid_alive, serves_others
+from labkit.host.tree import (
+    GONE,
+    alive,
+    descendants,
+    kind_of,
+    passed_signals,
+    pid_alive,
+    serves_others,
+)
 from labkit.launch.mailbox import Mailbox
 
 Poll = Callable[[], int | None]
@@ -39,7 +47,7 @@ def end(find: Callable[[], Iterable[psutil.Process]], folder: Path) -> None:
     while (left := [p for p in find() if alive(p)]) and time.time() < began + 8:
         for process in left:
             if kind_of(process) != "helper" or time.time() > began + 6:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(*GONE):
                     process.kill()  # psutil refuses if the pid now belongs to another process.
                     killed.add(process.pid)
         time.sleep(0.005)
@@ -115,7 +123,7 @@ class _Keeper:
                     if last or job or not host.system.reads_a_pipe_of_the_job(process.pid):
                         told.add(process)
                         self.news["terminated"] = True
-                        with contextlib.suppress(psutil.Error):
+                        with contextlib.suppress(*GONE):
                             process.terminate()
                 if "terminated" not in self.news and time.time() > began + LEFT_AFTER_S:
                     self._name(left)
@@ -156,7 +164,7 @@ class _Keeper:
         self.passed[number] = time.time()
         for process in self._tops(self._left()):
             if "code" in self.news or process.pid == self.news["job"]:
-                with contextlib.suppress(psutil.Error, ValueError):
+                with contextlib.suppress(*GONE, ValueError):
                     process.send_signal(number)
 
     def _left(self) -> set[psutil.Process]:
@@ -165,14 +173,14 @@ class _Keeper:
     def _tops(self, left: set[psutil.Process]) -> set[psutil.Process]:
         tops = set()
         for process in left:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*GONE):
                 if left.isdisjoint(process.parents()):
                     tops.add(process)
         return tops
 
     def _name(self, left: set[psutil.Process]) -> None:
         if "code" in self.news and "left" not in self.news:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*GONE):
                 self.news["left"] = sorted((p.pid, p.name()[:24]) for p in self._tops(left))[:20]
                 self.mailbox.send_news()
 

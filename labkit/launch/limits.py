@@ -161,7 +161,10 @@ def _number(variable: str) -> float | None:
 
 
 def _check_platform(experiment: Experiment) -> None:
-    if experiment.start_method not in (None, *host.system.start_methods()):
+    if experiment.num_workers and experiment.start_method not in (
+        None,
+        *host.system.start_methods(),
+    ):
         raise Unavailable(
             f'start_method="{experiment.start_method}" does not exist on {host.system.name}. Use '
             '"spawn", or look at a recorded run with labkit.recorded("start-methods").'
@@ -170,6 +173,13 @@ def _check_platform(experiment: Experiment) -> None:
         raise Unavailable(f'launcher="warm" is not safe on {host.system.name}. Use "spawn".')
     if experiment.device == "cuda" and (reason := gpu.why_no_cuda()):
         raise Unavailable(f'device="cuda" cannot run here: {reason}. Use "stand-in" or "auto".')
+    sent = experiment.feed == "producer" and experiment.moves_batches == "producer"
+    sent = sent or (experiment.cuda_trigger == "dataset" and experiment.num_workers > 0)
+    on_gpu = experiment.device == "cuda" or (experiment.device == "auto" and not gpu.why_no_cuda())
+    if sent and on_gpu and not host.system.shares_cuda_tensors:
+        raise Unavailable(
+            f'{host.system.name} cannot send a CUDA tensor to another process. Use device="stand-in".'
+        )
 
 
 def check_shared_memory(needed: float) -> None:

@@ -17,7 +17,7 @@ import psutil
 from labkit import host
 from labkit.errors import warn
 from labkit.host import gpu, memory
-from labkit.host.tree import descendants, kind_of, pid_alive
+from labkit.host.tree import GONE, descendants, kind_of, pid_alive
 from labkit.launch.mailbox import Mailbox
 from labkit.launch.silence import Counts, Listener, Look
 from labkit.probe import events, progress
@@ -231,7 +231,7 @@ class Recorder:
                 self._kills_by_pid[process.pid] = kills
             if self.processes.get(process.pid) != process or hold or not self._ready:
                 self.processes[process.pid] = process
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(*GONE):
                     known = kind_of(process), process.ppid()
                     row.setdefault("kinds", {})[str(process.pid)] = known
         if not self._gaps:

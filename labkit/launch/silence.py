@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from labkit.host.tree import descendants
+from labkit.host.tree import GONE, descendants
 from labkit.probe import events, sentinel, stacks
 from labkit.records.run import typed
 
@@ -138,7 +138,7 @@ class Listener:
         look = Look(events.Silence(self.quiet_s, self._step_s, patience_s), {})
         before, self._stays = self._stays, {}
         for process in family:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*GONE):
                 stack = self._answer(process, before.get(process.pid))
                 same_s, works = self._stay(process, stack, before.get(process.pid))
                 if stack is not None:

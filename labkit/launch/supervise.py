@@ -20,7 +20,7 @@ import labkit
 from labkit import host
 from labkit.errors import warn
 from labkit.host import gpu, machine
-from labkit.host.tree import alive, asks_to_stop, descendants
+from labkit.host.tree import GONE, alive, asks_to_stop, descendants
 from labkit.launch import keeper, limits, warm
 from labkit.launch.guard import Guard
 from labkit.launch.mailbox import Mailbox
@@ -126,6 +126,7 @@ class _Session:
         variables |= {
             "LABKIT_RUN": str(self.folder),
             "LABKIT_SCRATCH": str(self.scratch),
+            "LABKIT_CLOCK": repr(time.time() - time.perf_counter()),
             "LABKIT_MODE": "watch" if self.watching else "experiment",
             "LABKIT_SELF_REPORT": "1" if not host.system.shows_others_uss else "",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
@@ -253,7 +254,7 @@ class _Session:
         """Without its keeper, a watched script is left to finish. All else is ended from here."""
         if self.started and self.watching and self.process and alive(self.process):
             self.recorder.stop(KEEPER_GONE)
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*GONE):
                 for _, number in self.mailbox.orders.pop("signals", ()):
                     self.process.send_signal(number)
                 if self.ending is None:
@@ -297,7 +298,7 @@ class _Session:
     def _meet_keeper(self) -> None:
         news = self.mailbox.news
         if self.keeper is None and "job" in news:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*GONE):
                 self.keeper = psutil.Process(news["keeper"])
                 self.process = psutil.Process(news["job"])
 

@@ -15,7 +15,7 @@ from . import cuda, events, log, own_job, progress, survey
 from .fetches import MOST_STEPS, Meter
 from .growth import growth
 from .hooks import wrap
-from .log import SCRATCH, WATCHING, emit, guard, lose
+from .log import SCRATCH, WATCHING, clock, emit, guard, lose
 from .process import stage
 from .samples import SampleLog
 
@@ -24,7 +24,7 @@ MOST_LAST_HOLDS = 16
 
 _held_s = 0.0
 _last_holds = 0
-_began = time.time()
+_began = clock()
 _backward_passes: int | None = None  # Counted only once a loader is read through a thread.
 
 
@@ -67,7 +67,7 @@ class Epoch:
             self.about.loader % progress.SLOTS * progress.ROW.size,
             *self.key,
         )
-        self.began = self.asked = self.given = time.time()
+        self.began = self.asked = self.given = clock()
 
     def index_drawn(self, index: Any) -> None:
         """The sampler has handed out a batch of indices."""
@@ -126,7 +126,7 @@ class Epoch:
             self.ended = True
             if self.backward_before is not None:
                 self.training = self.training or _backward_passes != self.backward_before
-            now = self.asked if exhausted else time.time()
+            now = self.asked if exhausted else clock()
             if not exhausted and self.first_batch and self.batches > 1:
                 # An iterator can lie about long after its last batch. That got one step, no more.
                 step_s = (self.given - self.first_batch) / (self.batches - 1)
@@ -147,7 +147,7 @@ class Epoch:
         global _held_s, _last_holds
         if (self.measured and not last) or self.pid != os.getpid():
             return
-        began = time.time()
+        began = clock()
         # A watched script pauses once, once per loader with a large dataset, and as long-lived
         # workers end. Beyond that it spends at most a quarter of a percent of its time here.
         needed = self.about.large_objects and not self.followed.measured and self.about.loader < 16
@@ -160,7 +160,7 @@ class Epoch:
         stage("training")
         cuda.report_contexts()
         _hold(events.Hold(*self.key, workers=self.workers, last=last))
-        held_s = time.time() - began
+        held_s = clock() - began
         _held_s += held_s
         if not self.ended:
             self.held_s += held_s
@@ -243,9 +243,9 @@ def _hold(event: events.Hold) -> None:
         return  # Another thread is waiting for a reading.
     except OSError as error:
         return lose(error)
-    deadline = time.time() + (3 if WATCHING else 300)
+    deadline = clock() + (3 if WATCHING else 300)
     if emit(event):
-        while os.path.exists(ticket) and time.time() < deadline:
+        while os.path.exists(ticket) and clock() < deadline:
             time.sleep(0.003)
     with contextlib.suppress(OSError):
         os.rmdir(ticket)

@@ -21,7 +21,8 @@ if sys.platform == "linux":
 _CAUSES: dict[events.Cause, str] = {
     "main-guard": r"finished its bootstrapping phase",
     "open-files": r"Too many open files|received 0 items of ancdata",
-    "shared-memory": r"[Bb]us error|unable to allocate shared memory|unable to \w+ .*file </torch_",
+    "shared-memory": r"[Bb]us error|unable to allocate shared memory|unable to \w+ .*file </torch_|"
+    r"Couldn't open shared file mapping",
     "disk": r"No space left on device|Disk quota exceeded",
     "cuda-fork": r"Cannot re-initialize CUDA in forked subprocess",
     "peer": r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe",

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import events, lines, log
 from .lines import sampler
-from .log import TUNING, emit, guard
+from .log import TUNING, clock, emit, guard
 
 MOST_STEPS = 100  # The picture of steps and fetches has this many, from the start of an epoch.
 LEAST_S = 0.02  # Less reading than this is not worth an event.
@@ -29,7 +29,7 @@ class Meter:
     def __init__(self, loader: int | None = None, workers: int = 1) -> None:
         self.loader = loader
         self.spans_left = MOST_STEPS // workers + 3 if log.is_short() and not TUNING else 0
-        self.began = self.reported = time.time()
+        self.began = self.reported = clock()
         self.cpu_before, self.queued_before = time.process_time(), _queued_s()
         self.threads_before = _pool_threads() if loader is None else {}
         self.quick = self.skip = 0
@@ -47,14 +47,14 @@ class Meter:
             return fetch(*args, **kwargs)
         with guard:
             sampler.start()
-        cpu, began = time.thread_time(), time.time()
+        cpu, began = time.thread_time(), clock()
         sampler.reading[thread] = self.tally
         try:
             return fetch(*args, **kwargs)
         finally:
             sampler.reading.pop(thread, None)
             with guard:
-                self._add(began, time.time(), time.thread_time() - cpu)
+                self._add(began, clock(), time.thread_time() - cpu)
 
     def _add(self, began: float, now: float, cpu_s: float) -> None:
         seconds, sampler.used = now - began, now
@@ -78,7 +78,7 @@ class Meter:
         """What has been read since the last report."""
         if not self.lengths or (self.seconds < least_s and not self.spans):
             return
-        now, cpu, queued = time.time(), time.process_time(), _queued_s()
+        now, cpu, queued = clock(), time.process_time(), _queued_s()
         threads = _pool_threads() if self.loader is None else {}
         event = events.Fetches(
             loader=self.loader,

@@ -11,12 +11,11 @@ import _thread
 import functools
 import os
 import sys
-import time
 from itertools import takewhile
 from types import CodeType
 
 from . import events, places, stacks
-from .log import guard
+from .log import clock, guard
 from .stacks import FETCH, PROBE
 
 PAUSE_S, EARLY_S, PROMPT_S = 0.008, 0.006, 0.00005
@@ -50,19 +49,19 @@ class Sampler:
                 self.running.release()
 
     def _run(self) -> None:
-        last, self.native_id = time.time(), _thread.get_native_id()
+        last, self.native_id = clock(), _thread.get_native_id()
         with guard:
             while self.reading or last < self.used + IDLE_S:
                 self.looks += 1
                 # Multiples of the golden ratio spread evenly, and leave the script's generators alone.
                 uneven = 0.5 + self.looks * 0.618034 % 1
                 pause_s = uneven * PAUSE_S * self.crowd * min(10, 1 + self.looks / 300)
-                due = time.time() + EARLY_S + pause_s
+                due = clock() + EARLY_S + pause_s
                 if self.stay.acquire(timeout=pause_s):
                     break
                 if self.reading and not self._look(due, EARLY_S + pause_s):
                     break
-                last = time.time()
+                last = clock()
             self.running.release()  # After a fault it stays held, and no thread starts again.
 
     def _look(self, due: float, stands_for_s: float) -> bool:
@@ -70,7 +69,7 @@ class Sampler:
         sys.setswitchinterval(PROMPT_S)
         prompt = sys.getswitchinterval()
         try:
-            if self.stay.acquire(timeout=min(EARLY_S, max(0.0002, due - time.time()))):
+            if self.stay.acquire(timeout=min(EARLY_S, max(0.0002, due - clock()))):
                 return False
             for thread, tally in self.reading.copy().items():
                 if (key := _blame(stacks.read(thread, "f_code", "f_lineno"))) and len(

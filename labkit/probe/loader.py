@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from . import census, deaths, errors, events, inherited, places, register
 from .epoch import Epoch
 from .growth import growth
 from .hooks import after_call, expect, wrap, wrap_in_family
-from .log import WATCHING, emit, guard
+from .log import WATCHING, clock, emit, guard
 from .register import MODULE
 from .sentinel import sentinel
 from .staleness import Original
@@ -28,7 +27,7 @@ class _Starting(threading.local):
 
     epoch: Epoch | None = None
     loader: Any = None
-    pickled: tuple[float, int | None] | None = None
+    pickled: tuple[float, int] | None = None
 
 
 starting = _Starting()
@@ -128,14 +127,14 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
     epoch = _epoch_of(iterator)
     if epoch is None or epoch.ended:
         return original(iterator)
-    now = time.time()
+    now = clock()
     if (
         now > growth.due and epoch.batches
     ):  # After `next`, a file's read would lose the GIL to a queue.
         with guard:
             sentinel.start()  # The script's own fork has stopped it.
             growth.read(now, census.variables, sys.modules["torch"].is_grad_enabled())
-        now = time.time()
+        now = clock()
     epoch.asked, epoch.fetching = now, True
     try:
         batch = original(iterator)
@@ -155,7 +154,7 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
         if epoch is starting.epoch:  # A loader that resumes skips what it had already given.
             epoch.batch_lost()
         else:
-            epoch.batch_given(batch, time.time())
+            epoch.batch_given(batch, clock())
     return batch
 
 
@@ -193,10 +192,10 @@ def _shutdown(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs:
     epoch.stopping = True
     with guard:
         _close(epoch)
-    began = time.time()
+    began = clock()
     result = original(iterator, *args, **kwargs)
     with guard:
-        emit(events.Shutdown(*epoch.key, seconds=time.time() - began))
+        emit(events.Shutdown(*epoch.key, seconds=clock() - began))
         for worker in iterator._workers if epoch.workers else ():
             if (
                 worker._popen and worker._popen.returncode != -signal.SIGTERM
@@ -213,7 +212,7 @@ def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
     with guard:
         emit(events.StartingWorker(*epoch.key, worker=len(epoch.workers)))
         inherited.note_threads()
-    began = time.time()
+    began = clock()
     try:
         original(worker)
     except BrokenPipeError as error:
@@ -234,13 +233,28 @@ def _start_worker(original: Callable[[Any], None], worker: Any) -> None:
         epoch.workers.append(worker.pid)
 
 
+class _Counted:
+    """On Windows the file is the pipe itself, which has no position, and waits for the worker."""
+
+    def __init__(self, file: Any) -> None:
+        self.file, self.size, self.waited_s = file, 0, 0.0
+
+    def write(self, data: Any) -> Any:
+        began = clock()
+        written = self.file.write(data)
+        self.size += memoryview(data).nbytes
+        self.waited_s += clock() - began
+        return written
+
+
 def _pickle(original: Callable[..., None], value: Any, file: Any, *args: Any, **kw: Any) -> None:
     if starting.epoch is None:
         return original(value, file, *args, **kw)
+    counted = _Counted(file)
     try:
-        original(value, file, *args, **kw)
+        original(value, counted, *args, **kw)
     except Exception as error:
         errors.record(error, "pickling", starting.loader)
         raise
-    with guard:  # On Windows the file is a pipe, which has no position.
-        starting.pickled = time.time(), file.tell() if os.name != "nt" else None
+    earlier = starting.pickled[1] if starting.pickled else 0  # A new process is sent two pickles.
+    starting.pickled = clock() - counted.waited_s, earlier + counted.size

@@ -24,6 +24,10 @@ FULL_BYTES, LIMIT_BYTES = 16 * 2**20, 17 * 2**20
 
 MAILBOX, LOST = "mailbox", b"!"
 
+# On Windows, time.time() moves in steps of 16 ms. The finer counter is the same in all processes.
+_ZERO = float(os.environ.get("LABKIT_CLOCK") or 0)
+clock = (lambda: _ZERO + time.perf_counter()) if os.name == "nt" and _ZERO else time.time
+
 _descriptor, _inode = -1, -1
 _lost = False
 
@@ -58,7 +62,7 @@ def is_short() -> bool:
 
 def emit(event: Event, t: float | None = None) -> bool:
     """Append one event in one write. Returns whether there was room for it."""
-    line = json.dumps(event.record(os.getpid(), t or time.time()), separators=(",", ":")) + "\n"
+    line = json.dumps(event.record(os.getpid(), t or clock()), separators=(",", ":")) + "\n"
     limit = LIMIT_BYTES if isinstance(event, (Error, WorkerDied)) else FULL_BYTES
     try:
         if _lost or size() > limit:

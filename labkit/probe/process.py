@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 from . import events, own_job, places
 from .hooks import after_call, after_import, wrap
-from .log import emit, guard
+from .log import clock, emit, guard
 
 # The only environment variables that are ever stored.
 KNOWN_VARIABLES = (
@@ -64,12 +63,12 @@ def _keep_the_compiler_out(rules: Any) -> None:
 
 def _born(forked: bool) -> None:
     with guard:
-        ready.born, ready.imported, ready.unpickled = time.time(), None, None
+        ready.born, ready.imported, ready.unpickled = clock(), None, None
         emit(events.Started(parent=os.getppid(), forked=forked, probe=2))
 
 
 def _imported(name: str | None) -> None:
-    ready.imported = time.time()
+    ready.imported = clock()
     if name:
         stage(name)
 
@@ -83,7 +82,7 @@ def _method_set(_: Any, method: str | None, force: bool = False) -> None:
 def _bootstrap(original: Callable[..., Any], process: Any, *args: Any, **kwargs: Any) -> Any:
     global _method_origin
     with guard:
-        ready.unpickled = time.time()
+        ready.unpickled = clock()
         target = getattr(process._target, "__module__", None)
         if target == "torch.multiprocessing.spawn":
             _method_origin = "inherited from torch.multiprocessing.spawn, which started this rank"

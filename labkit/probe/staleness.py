@@ -10,19 +10,18 @@ import contextlib
 import json
 import os
 import re
-import time
 import types
 import zlib
 from collections import defaultdict
 from typing import Any
 
 from . import events, survey
-from .log import SCRATCH, emit
+from .log import SCRATCH, clock, emit
 from .walk import BY_NAME, Node, is_a, walk
 
 _ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
 WHOLE_BYTES = 4 * 2**20  # A buffer up to this size is compared whole, and a larger one in places.
-_began, _spent_s = time.time(), 0.0
+_began, _spent_s = clock(), 0.0
 
 
 class Original:
@@ -35,7 +34,7 @@ class Original:
     def compare(self, loader: Any, worker: int) -> None:
         """Before the workers hear of a new epoch. Where epochs are short, some are left out."""
         global _spent_s
-        began = time.time()
+        began = clock()
         if _spent_s > 0.05 + (began - _began) / 400:
             return
         nodes = _nodes(loader.dataset, loader.collate_fn)
@@ -47,7 +46,7 @@ class Original:
             asked = {path: self.digests[path] for path in changed if _is_read(path, names, nodes)}
             with contextlib.suppress(OSError), open(_question(worker), "w") as file:
                 json.dump(asked, file)
-        _spent_s += time.time() - began
+        _spent_s += clock() - began
 
 
 def answer(dataset: Any, collate: Any, nth: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import events, survey
 from .epoch import graph_nodes
-from .log import emit, guard
+from .log import clock, emit, guard
 
 APART_S = 0.05
 _warm_at: float | None = None  # A script's first steps compile, and choose their kernels.
@@ -37,7 +37,7 @@ class Stopwatch:
         self.ended = False
 
     def count(self, batch: Any, size: int, asked: float) -> None:
-        self.last = now = time.time()
+        self.last = now = clock()
         self.batches += 1
         self.samples += size
         if self.batches > 1:
@@ -65,7 +65,7 @@ class Stopwatch:
         if not self.ended and self.batches > 1 and given > events.PEEK_BATCHES:
             step_s = (self.last - self.mark.first_batch - self.wait_s) / (self.batches - 1)
             self.mark.steady, self.mark.length = False, given
-            self.mark.exit_s = time.time() - asked if asked else 0
+            self.mark.exit_s = clock() - asked if asked else 0
             self._emit((asked or self.last + step_s) + self.mark.exit_s)
         self.ended = True
 

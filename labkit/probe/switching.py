@@ -7,7 +7,6 @@ A stream has no indices, so its workers change only between passes.
 from __future__ import annotations
 
 import sys
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from typing import Any
 from . import errors, events, survey
 from .epoch import rows_in
 from .fetches import Meter
-from .log import emit, guard, in_signal_handler
+from .log import clock, emit, guard, in_signal_handler
 from .stopwatch import Stopwatch
 from .walk import is_a, walk
 
@@ -127,7 +126,7 @@ class Switching:
         self.again: deque[Any] = deque()
         self.sent: dict[int, Any] = {}
         self.held: deque[Any] = deque()
-        self.given, self.look_at = 0, time.time() + LOOK_S
+        self.given, self.look_at = 0, clock() + LOOK_S
         self._take(tuned.new_order())
         self._start()
 
@@ -146,7 +145,7 @@ class Switching:
                 self.watch.end(None, self.given)
 
     def __next__(self) -> Any:
-        asked = time.time()
+        asked = clock()
         if asked > self.look_at and not self.stream:
             self.look_at = asked + LOOK_S
             order = self.tuned.orders(self.tuned.key, None)
@@ -213,7 +212,7 @@ class Switching:
         self.held.clear()
         if hasattr(self.inner, "_shutdown_workers"):
             self.inner._shutdown_workers()
-        self.inner, began = None, time.time()
+        self.inner, began = None, clock()
         copy = self.tuned.reader(self.loader)
         reused = copy._iterator is not None
         if not self.stream:

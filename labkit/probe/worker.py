@@ -7,7 +7,6 @@ import io
 import os
 import stat
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from .growth import growth
 from .hooks import after_call, wrap
 from .lines import sampler
 from .loader import starting
-from .log import emit, guard
+from .log import clock, emit, guard
 from .register import MODULE, in_worker
 from .sentinel import sentinel
 from .survey import digest, fingerprint, parts
@@ -197,7 +196,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
         original = functools.partial(deaths.noted, sentinel.slot, original)
         with guard:
             growth.batches += 1
-            if (now := time.time()) > growth.due:
+            if (now := clock()) > growth.due:
                 dataset = sys.modules["torch.utils.data"].get_worker_info().dataset
                 growth.read(now, lambda: {"dataset": dataset, "collate_fn": fetcher.collate_fn})
     if reader is None:
@@ -207,7 +206,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
         return batch
     with guard:
         reader.fetching()
-    began, ended = time.time(), True
+    began, ended = clock(), True
     try:
         batch = original(fetcher, *args, **kwargs)
         ended = False

@@ -11,7 +11,7 @@ import psutil
 from labkit.errors import AlreadyExists, Unreadable, warn
 from labkit.host import machine
 from labkit.host.files import StrPath, write_text
-from labkit.host.tree import alive
+from labkit.host.tree import GONE, alive
 from labkit.records.run import Meta, Run, Sample, checked, damaged, up_to_date
 
 FORMAT = 1
@@ -94,7 +94,7 @@ def is_live(meta: Meta) -> bool:
             alive(owner := psutil.Process(meta["owner"]))
             and owner.create_time() < meta["began"] + 2
         )
-    except (KeyError, psutil.Error):
+    except (KeyError, *GONE):
         return False
 
 

@@ -12,7 +12,7 @@ WORKER_GONE = "A worker ended without an error of its own: it was killed, or it 
 def errors(trace: Trace) -> Iterator[rows.Error]:
     """Exceptions, the likeliest cause first: a rank that lost its peer is only a witness."""
     for event in sorted(trace.all(events.Error), key=lambda e: (e.cause == "peer", e.t)):
-        limit, fix = _exhausted(event)
+        limit, fix = _exhausted(event, trace.meta["machine"]["system"])
         yield rows.Error(
             **trace.identity(event.pid),
             worker=trace.who(event.pid).worker,
@@ -28,7 +28,7 @@ def errors(trace: Trace) -> Iterator[rows.Error]:
         )
 
 
-def _exhausted(error: events.Error) -> tuple[str, str] | tuple[None, None]:
+def _exhausted(error: events.Error, system: str) -> tuple[str, str] | tuple[None, None]:
     """The limit that an error ran into, and what to do about it."""
     if error.cause == "open-files":
         files = error.open_file_limit
@@ -36,6 +36,10 @@ def _exhausted(error: events.Error) -> tuple[str, str] | tuple[None, None]:
             "Each tensor that passes between processes holds a file open. Keep one large "
             "tensor in a dataset, not many small ones, and keep batch.clone(), not the batch. "
             f"Or raise the limit with `ulimit -n {max(4096, 4 * (files or 0))}`."
+        )
+    if error.cause == "shared-memory" and system == "Windows":
+        return "shared memory, which Windows takes from its page file", (
+            "Lower batch_size, num_workers or prefetch_factor, or enlarge the page file."
         )
     if error.cause == "shared-memory":
         size = error.shared_memory_mib

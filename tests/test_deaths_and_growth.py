@@ -8,7 +8,7 @@ from known_cases import saved_file
 import labkit
 
 JOB = """\
-    import faulthandler, gc, os, resource, sys, time, weakref
+    import collections, faulthandler, gc, os, resource, sys, time, weakref
     import numpy as np, psutil, torch
     from torch.utils.data import DataLoader
 
@@ -98,6 +98,23 @@ def test_warm_up_is_no_growth():
     results = labkit.watch(job(f"index < 800 and {KEEP}"))
     assert max(results.memory["private_anon_mib"]) > 190
     assert "memory-grows" not in set(results.findings["code"])
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "words"),
+    [
+        ("ring = np.zeros((200, 2**18))", "ring[batch[0] // 10] = 1", "such as ring of 400 MiB"),
+        ("ring = collections.deque(maxlen=200)", "ring.append(np.ones(2**17))", "It stops at 200"),
+    ],
+)
+def test_a_buffer_that_is_still_filling_is_only_a_note(start, step, words):
+    results = labkit.watch(job(start=f"{start}; {LOADER}", step=f"{step}; time.sleep(0.01)"))
+    found = finding(results, "memory-grows")
+    assert (found.severity, words in found.message, "would meet" in found.message) == (
+        "note",
+        True,
+        False,
+    )
 
 
 def test_a_cache_that_has_filled_with_the_whole_dataset_in_each_worker_is_named():

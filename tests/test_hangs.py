@@ -179,9 +179,18 @@ def test_a_crowded_machine_gives_no_alarm(capfd):
     assert "No rank has had a batch" not in capfd.readouterr().err
 
 
-def test_an_experiment_that_times_out_says_why(small):
-
-    own = dataset("lock.acquire()", top="lock = threading.Lock(); lock.acquire()")
+@pytest.mark.parametrize(
+    ("waits", "words"),
+    [
+        ("lock.acquire()", "for the lock lock at own.py"),
+        ("index < 500 or threading.Event().wait(); return 0", "for another thread at own.py"),
+    ],
+)
+def test_an_experiment_that_times_out_says_why(small, waits, words):
+    keeps_it = (
+        "threading.Thread(target=lambda: lock.acquire() and time.sleep(99), daemon=True).start()"
+    )
+    own = dataset(waits, init=keeps_it, top="lock = threading.RLock()")
     with pytest.warns(labkit.errors.RunWarning):
         results = labkit.run(small, dataset=own, ranks=1, start_method="fork", timeout_s=8)
-    assert "for the lock lock at own.py" in hang_of(results).message
+    assert words in hang_of(results).message

@@ -24,16 +24,23 @@ MOST_DEPTH = 20_000
 
 
 def take(
-    roots: dict[str, Any], before: dict[str, int]
+    roots: dict[str, Any], before: dict[str, int], fills: bool
 ) -> tuple[dict[str, int], list[events.Grown]]:
-    """Each holder's count, and those that have grown since `before`, the likeliest cause first."""
+    """Each holder's count, and those that have grown since `before`, the likeliest cause first.
+
+    If the process only `fills` what it had reserved, that is its largest array.
+    """
     counts: dict[str, int] = {}
     grown: list[events.Grown] = []
+    largest = 0, ""
     for node in walk(roots, budget=3000, peek=0):
         if (count := _count(node.value)) is not None and node.path not in counts:
-            counts[node.path] = count
+            counts[node.path], largest = count, max(largest, (_bytes(node.value), node.path))
             if count > 1.02 * before.get(node.path, count) and len(grown) < 20:
                 grown.append(_describe(node.path, node.value, count))
+    if fills and largest[0]:
+        mib = largest[0] / 2**20
+        grown.append(events.Grown(path=largest[1], kind="reserved", items=0, mib=mib, bound=None))
     return counts, sorted(grown, key=lambda one: (one["kind"] != "graphs", -one["mib"]))[:3]
 
 

@@ -371,6 +371,7 @@ class Stack(Event, name="stack"):
     held_at_fork: bool | None = None
     threads_at_fork: list[str] | None = None  # Where the rank's other threads were.
     alone: bool | None = None  # It has no other thread.
+    waits_for_thread: bool | None = None  # In `threading`, without a timeout.
     # From the recorder.
     same_s: float = 0  # For this long it has been at that sample, or at those lines of the user's.
     works: bool = False  # It has used a core since, or has waited for one.
@@ -394,7 +395,9 @@ class KilledForMemory(Event, name="killed_for_memory"):
 
 class Grown(TypedDict):
     path: str
-    kind: Literal["container", "plain", "buffer", "memoised", "graph", "graphs", "batches"]
+    kind: Literal[
+        "container", "plain", "buffer", "memoised", "graph", "graphs", "batches", "reserved"
+    ]
     items: int
     mib: float  # An estimate, which is whole only for "plain" items, a buffer and batches.
     bound: int | None  # The most items that it will hold.

@@ -40,14 +40,19 @@ class Growth:
         self.held: list[_Marked] = []
         self.batches_before = 0
         self.holder: str | None = None
+        self.reserved: tuple[float, float] | None = None  # Both sizes at the first reading.
 
     def read(self, now: float, roots: Callable[[], dict[str, Any]], trains: bool = True) -> None:
         """Readings thin out as the process ages. Until it has grown they are only kept."""
         self.began = self.began or now
         self.due = now + max(0.03, (now - self.began) / 12)
         self.count += 1
-        if self.count <= 2 or not (mib := _anonymous_mib()):  # The first batches set things up.
+        if self.count <= 2 or not (sizes := _sizes_mib()):  # The first batches set things up.
             return
+        mib, reserved = sizes
+        self.reserved = self.reserved or (mib, reserved)
+        # Where memory is only touched for the first time, the address space does not grow with it.
+        fills = reserved - self.reserved[1] < (mib - self.reserved[0] - GROWN_MIB) / 4
         mib += self._held_mib(only_shared=True)
         self.unsent.append((round(now, 3), self.batches, round(mib, 1), trains))
         self.recent = [*self.recent[-1:], mib]
@@ -56,7 +61,7 @@ class Growth:
         step = GROWN_MIB if self.counts is None else max(8, (self.counted_mib - self.floor) / 4)
         if level > max(self.floor, self.counted_mib) + step:
             self.counted_mib = level
-            self.counts, grown = census.take(roots(), self.counts or {})
+            self.counts, grown = census.take(roots(), self.counts or {}, fills)
             self.report(grown + self._kept_batches(grown, level - self.floor))
         elif len(self.unsent) >= 4:
             self.report()
@@ -96,8 +101,9 @@ def install() -> None:
         os.register_at_fork(after_in_child=lambda: Growth.__init__(growth))
 
 
-def _anonymous_mib() -> float | None:
+def _sizes_mib() -> tuple[float, float] | None:
+    """Resident anonymous memory, and all that the process has reserved for its own writing."""
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        _, resident, shared, *_ = map(int, file.read().split())
-        return (resident - shared) * mmap.PAGESIZE / 2**20
+        _, resident, shared, _, _, data, _ = map(int, file.read().split())
+        return (resident - shared) * mmap.PAGESIZE / 2**20, data * mmap.PAGESIZE / 2**20
     return None

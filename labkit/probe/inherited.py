@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import stat
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +36,11 @@ def note_threads() -> None:
 
 def forked(roots: dict[str, Any], nodes: list[Node]) -> None:
     """In the new worker. `nodes` is a walk over `roots`."""
-    fork.roots, fork.locks, fork.sockets = roots, [n for n in nodes if _is_held(n.value)], {}
+    fork.roots, fork.locks, fork.sockets = (
+        roots,
+        [n for n in nodes if _is_held(n.value, threading.get_ident())],
+        {},
+    )
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):  # The listing's own is closed by now.
@@ -66,14 +69,19 @@ def _receive(original: Callable[..., Any], link: Any, *args: Any, **kwargs: Any)
     return original(link, *args, **kwargs)
 
 
-def _is_held(value: Any) -> bool:
-    """A lock that some other thread holds. A reentrant one says so only in its repr."""
+def _is_held(value: Any, thread: int) -> bool:
+    """A lock that this thread would wait for. A reentrant one names its owner only in its repr."""
     if type(value) is _thread.LockType:
         return value.locked()
     if is_a(value, "_thread", "RLock"):
         owner = re.match(r"<locked .* owner=(\d+)", repr(value))
-        return bool(owner and int(owner[1]) not in sys._current_frames())
+        return bool(owner and int(owner[1]) != thread)
     return False
+
+
+def _serves_queues(thread: threading.Thread) -> bool:
+    target = getattr(thread, "_target", None)
+    return getattr(target, "__module__", "").startswith("multiprocessing.")
 
 
 def add_what_was_left(stack: events.Stack, thread: int) -> None:
@@ -81,15 +89,18 @@ def add_what_was_left(stack: events.Stack, thread: int) -> None:
     if fork.roots is None:
         return
     stack.threads_at_fork = fork.threads
-    stack.alone = all(
-        one.ident == thread or one.name == "QueueFeederThread" for one in threading.enumerate()
-    )
+    stack.alone = all(one.ident == thread or _serves_queues(one) for one in threading.enumerate())
+    for frame in stacks.read(thread)[:1]:
+        if frame.f_globals is vars(threading):
+            stack.waits_for_thread = frame.f_locals.get("timeout") in (None, -1)
     frames = stacks.read(thread, "f_code", "f_globals")
     inside = next((n for n, (code, _) in enumerate(frames) if code.co_name == "_worker_loop"), 0)
     names = {name for code, _ in frames[:inside] for name in (*code.co_names, *code.co_freevars)}
     for node in fork.locks:
-        if names & set(node.path.split(".")[-2:]) and _is_held(node.value):
+        if names & set(node.path.split(".")[-2:]) and _is_held(node.value, thread):
             stack.lock, stack.held_at_fork = node.path, True
             return
     for code, variables in frames[: min(1, inside)]:  # A library's own lock is not in the dataset.
-        stack.lock = next((name for name in code.co_names if _is_held(variables.get(name))), None)
+        stack.lock = next(
+            (name for name in code.co_names if _is_held(variables.get(name), thread)), None
+        )

@@ -26,15 +26,16 @@ NEAR = 0.9  # The share of its limit from which a job counts as short of memory.
     "worker-killed",
     lesson="10_when_workers_go_wrong",
     needs=[needs.workers, needs.the_end, needs.a_closer_look],
-    fix="Read those samples with num_workers=0, one by one, to find the one that does it. Then mend "
-    "or skip it.",
+    fix="Read the samples one by one with num_workers=0, to find the one that does it. Then mend or "
+    "skip it.",
 )
 def worker_killed(evidence: Evidence) -> Iterator[Found]:
     trace, places = evidence.trace, {one.loader: one.where for one in evidence.all(Loader)}
     deaths = [death for death in trace.all(events.WorkerDied) if _needs_a_cause(evidence, death)]
     for first, *_ in grouped(deaths, lambda death: death.exit_code):
         who, line = trace.who(first.worker_pid), own_line(first.frames or [])
-        cause, fix = _cause(evidence, first)
+        exits = (e.where for e in trace.all(events.Error) if e.pid == first.worker_pid)
+        line, (cause, fix) = line or next(exits, None), _cause(evidence, first)
         samples = first.batch["samples"] if first.batch else []
         details = [stack_text(first.frames or [])]
         details += [f"Samples: {samples}"] if len(samples) > 12 else []

@@ -63,7 +63,7 @@ class Evidence(Tables):
     def memory_limit(self, node: int = 0) -> tuple[float, str]:
         """The MiB that the job may take on a node, and that limit's name."""
         gib = self.trace.run.machines[node]["memory_gib"]
-        return self.trace.meta.get("memory_limit") or (1024 * gib, f"that machine's {gib:g} GiB")
+        return self.trace.meta.get("memory_limit") or (1024 * gib, f"the machine's {gib:g} GiB")
 
     def is_main(self, loader: rows.Loader) -> bool:
         """Whether the summary describes it."""

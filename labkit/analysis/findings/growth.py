@@ -36,7 +36,7 @@ class _Curve:
 
         Each level is the least that the process ever held again, so a passing peak is no rise.
         """
-        first, last = self.readings[0][1], self.readings[-2][1]
+        first, last = self.readings[0][1], self.readings[-1][1]
         edges = [first + (last - first) * (since + (1 - since) * n / 4) for n in range(5)]
         levels = [
             min(mib for _, at, mib, _ in self.readings if at >= edge - 1e-6) for edge in edges
@@ -65,7 +65,7 @@ class _Curve:
     @property
     def holder(self) -> events.Grown | None:
         """What is of a known size must be a fair part of the growth."""
-        sized = ("plain", "buffer", "batches")
+        sized = ("plain", "buffer", "batches", "reserved")
         fair = [one for one in self.grown if one["mib"] > self.mib / 5]
         graphs = [one for one in self.grown if one["kind"] in ("graphs", "graph")]
         return next(
@@ -105,32 +105,40 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
             c for c in same if (c.who.pid // NODE, c.who.epoch) == (who.pid // NODE, who.epoch)
         ]
         name = f"Worker {who.worker} of rank {who.rank}" if loader else f"Rank {who.rank}"
-        others = (
-            f" It is one of {counted(len(together), who.role)} that do." if together[1:] else ""
+        parts = [f"{name} grew by {worst.mib:,.0f} MiB over {worst.readings[-1][1]:,} batches."]
+        parts += (
+            [f"It is one of {counted(len(together), who.role)} that do."] if together[1:] else []
         )
-        outlook = "It has stopped only because each worker now holds the whole dataset."
-        if _is_growing(worst):
-            outlook = _outlook(evidence, worst, together, loader)
-        fix = (
-            _FIXES.get(holder["kind"], f"Limit {holder['path']}, or keep less in it.")
-            if holder
-            else None
-        )
-        if fix and loader:
-            fix += " Each worker fills a cache of its own."
-            fix += " To have one copy, compute it beforehand into a file or a labkit.SharedList."
-        bound = holder and holder["bound"] and holder["bound"] < 4 * holder["items"]
-        trains = evidence.trains(loader) if loader else worst.readings[-1][3]
+        parts.append(_what(holder))
+        if not _is_growing(worst):
+            parts.append("It has stopped only because each worker now holds the whole dataset.")
+        elif not _will_stop(holder):
+            parts.append(_outlook(evidence, worst, together, loader))
+        # An array that one process fills is meant to be full. In several workers, each has a copy.
+        copied = holder and holder["kind"] == "reserved" and together[1:] and loader
         yield Found(
-            f"{name} grew by {worst.mib:,.0f} MiB over {worst.readings[-1][1]:,} batches.{others} "
-            f"{_what(holder)} {outlook}",
-            holder["path"]
-            if holder
-            else next(iter(filter(None, [loader, *loaders.values()]))).where,
-            problem=not bound and (trains or loader is not None),
-            fix=fix,
+            " ".join(parts),
+            holder["path"] if holder else (loader or next(iter(loaders.values()))).where,
+            problem=bool(copied) or (not _will_stop(holder) and worst.readings[-1][3]),
+            fix=holder and _fix(holder, in_workers=loader is not None),
             weight=worst.mib,
         )
+
+
+def _will_stop(holder: events.Grown | None) -> bool:
+    """Whether it has a limit of its own that is not far off."""
+    if holder is None:
+        return False
+    return holder["kind"] == "reserved" or 0 < (holder["bound"] or 0) < 4 * holder["items"]
+
+
+def _fix(holder: events.Grown, in_workers: bool) -> str:
+    fix = _FIXES.get(holder["kind"], f"Limit {holder['path']}, or keep less in it.")
+    if _will_stop(holder):
+        fix = "See that there is room for it when it is full."
+    if in_workers:
+        fix += " Each worker fills its own. For one copy, compute it beforehand into a labkit.SharedList."
+    return fix
 
 
 def _is_growing(curve: _Curve) -> bool:
@@ -156,6 +164,7 @@ def _what(holder: events.Grown | None) -> str:
         "graph": f"{path} is a tensor whose autograd graph gets longer, now {items} nodes.",
         "batches": f"Earlier batches are still held, by {path}.",
         "memoised": f"The memoised function {path} has kept {items} results.",
+        "reserved": f"It fills memory that it had reserved, such as {path} of {holder['mib']:,.0f} MiB.",
         "buffer": f"{path} gets larger, now {holder['mib']:,.0f} MiB.",
     }.get(holder["kind"], f"{path} gets longer, now {items} items.") + bound
 

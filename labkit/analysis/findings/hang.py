@@ -109,7 +109,7 @@ def _in_a_read(readers: list[Stuck], silence: events.Silence) -> Cause:
             first.line,
             f"To be safe from that, {NO_FORK}. Or let that thread end before the workers start.",
         )
-    if blocked and stack.alone and first.frames[0][0].startswith("threading.py"):
+    if blocked and stack.alone and stack.waits_for_thread:
         return Cause(
             "deadlock",
             f"{who} {waits} for another thread{at}. There is none: a fork copies no threads.{threads}",
@@ -124,8 +124,8 @@ def _in_a_read(readers: list[Stuck], silence: events.Silence) -> Cause:
         return Cause("pause", f"{who} {be} still at work{at}.", first.line, "Make reading quicker.")
     fix = "Read that sample alone, to see why it does not end."
     if not stack.works:
-        fix = "Give that read a timeout, and then retry it or skip the sample."
-        fix += f" If it ends with num_workers=0, {NO_FORK}." * (stack.alone is not None)
+        fix = "See what that line waits for. A read that can fail needs a timeout, and a limit on retries."
+        fix += f" If num_workers=0 does not hang, {NO_FORK}." * (stack.alone is not None)
     # Without a usual step, long work may be no more than a first batch that fills a buffer.
     return Cause(
         "pause" if stack.works and not (silence.step_s or samples) else "stuck",

@@ -114,7 +114,7 @@ def shared_connection(evidence: Evidence) -> Iterator[Found]:
 @finding(
     "stale-workers",
     lesson="10_when_workers_go_wrong",
-    needs=[needs.a_second_pass, needs.a_closer_look],
+    needs=[needs.workers, needs.a_second_pass, needs.a_closer_look],
     fix="Keep that value in shared memory, such as a tensor after share_memory_(), and change it in "
     "place. Or set persistent_workers=False, so that each epoch's workers get the dataset anew.",
 )

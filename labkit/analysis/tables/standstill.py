@@ -132,12 +132,12 @@ def stacks_text(processes: list[Stuck]) -> str:
 
 
 def stack_text(frames: list[events.Frame]) -> str:
-    """The user's lines, innermost first, and then the library's calls that they led to."""
-    own = [f"    {place} in {function}" for place, function, own in frames if own]
+    """The user's lines, and then the library's calls that they led to. Each calls the next."""
+    own = [f"    {place} in {function}" for place, function, own in frames[::-1] if own]
     inner = next((spot for spot, (*_, own) in enumerate(frames) if own), len(frames))
-    calls = [f"      {place} in {function}" for place, function, _ in frames[:inner]]
+    calls = [f"      {place} in {function}" for place, function, _ in frames[:inner][::-1]]
     calls[3:-3] = ["      ..."] if calls[7:] else calls[3:-3]
-    return "\n".join(own + ["    inside, innermost first:"] * bool(calls) + calls)
+    return "\n".join(own + calls)
 
 
 def named(processes: list[Stuck]) -> str:

@@ -254,7 +254,8 @@ labkit.watch(command, seconds=120) if command else "Set `command` to watch a scr
 # ```
 #
 # If you started with `python3 start.py`, type that in place of `labkit`. Your script may live in
-# another Python environment: give the full path of its `python` or `torchrun`.
+# another Python environment: give the full path of its `python` or `torchrun`. On Windows, torch's
+# `torchrun` does not start. Use `python train.py` there, with `mp.spawn` for several ranks.
 #
 # ## Explore
 #

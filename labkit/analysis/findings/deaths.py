@@ -105,4 +105,6 @@ def _was_doing(batch: events.Batch | None, line: str | None) -> str:
     at, samples = f" at {line}" if line else "", samples_text(batch)
     if batch and batch["reading"]:
         return f"It was reading {samples or 'a batch'}{at}."
-    return (f"It had last read {samples}." if samples else "") + (f" It was{at}." if line else "")
+    return " ".join(
+        [f"It had last read {samples}."] * bool(samples) + [f"It was{at}."] * bool(line)
+    )

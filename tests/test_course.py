@@ -27,6 +27,12 @@ def shown(cell):
     )
 
 
+def verdict(cell):
+    """A check of a script comes after what that script prints."""
+    (result,) = (output for output in cell.outputs if output.output_type == "execute_result")
+    return result.data["text/plain"]
+
+
 def tagged(notebook, tag):
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
 
@@ -35,7 +41,7 @@ def tagged(notebook, tag):
 @pytest.mark.parametrize("stem", STEMS)
 def test_a_learners_notebook_runs_unsolved_on_real_experiments(stem):
     notebook = execute(nbformat.read(NOTEBOOKS / f"{stem}.ipynb", 4))
-    assert all(shown(cell).startswith("Not yet.") for cell in tagged(notebook, "check-exercise"))
+    assert all(verdict(cell).startswith("Not yet.") for cell in tagged(notebook, "check-exercise"))
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         assert ("Recorded, not measured" in shown(cell)) == ("from_gpu_machine(" in cell.source)
 
@@ -44,11 +50,11 @@ def test_a_learners_notebook_runs_unsolved_on_real_experiments(stem):
 @pytest.mark.parametrize("stem", STEMS)
 def test_only_the_solution_passes_its_check(stem):
     notebook = execute(make(stem, "trial"), LABKIT_RECORDED="1")
-    solved = [shown(cell) for cell in tagged(notebook, "check-solution")]
+    solved = [verdict(cell) for cell in tagged(notebook, "check-solution")]
     assert len(solved) >= (1 if stem < "01" else 2)
     assert all(text.startswith("Passed.") for text in solved), solved
     for cell in tagged(notebook, "check-exercise") + tagged(notebook, "check-wrong"):
-        assert re.match(r"Not yet\. \S.{8,}", shown(cell)), shown(cell)
+        assert re.match(r"Not yet\. \S.{8,}", verdict(cell)), shown(cell)
         assert "The run failed" not in shown(cell)
 
 
@@ -58,7 +64,7 @@ def test_a_lesson_runs_on_its_recordings(stem):
     checks = tagged(notebook, "check-solution")[stem < "01" :]  # They run real experiments.
     notebook.cells = [cell for cell in notebook.cells if cell not in checks]
     execute(notebook, LABKIT_RECORDED="1")
-    assert all(shown(cell).startswith("Passed.") for cell in tagged(notebook, "check-solution"))
+    assert all(verdict(cell).startswith("Passed.") for cell in tagged(notebook, "check-solution"))
     for cell in notebook.cells:
         calls = re.findall(r"lab\.(?:run|sweep|watch|forecast|from_gpu_machine)", cell.source)
         if cell.cell_type == "code" and calls:
@@ -77,7 +83,7 @@ def test_generated_notebooks_match_their_source(stem):
     assert [c.source for c in solution.cells[1:]] == [
         c.source for c in make(stem, "solution").cells
     ], advice
-    assert all(shown(cell).startswith("Passed.") for cell in tagged(solution, "check-solution"))
+    assert all(verdict(cell).startswith("Passed.") for cell in tagged(solution, "check-solution"))
     assert "image/png" in tagged(solution, "explorer")[0].outputs[0].data
     assert any("so the answer is" in shown(c) for c in solution.cells if c.cell_type == "code")
 

@@ -117,6 +117,12 @@ def test_a_buffer_that_is_still_filling_is_only_a_note(start, step, words):
     )
 
 
+def test_a_heap_that_only_fragments_is_no_leak():
+    start = "loader = DataLoader(own, 4, num_workers=1, multiprocessing_context='fork')"
+    command = job("return torch.full((3, 512, 512), 1.0)", start, length=480)
+    assert problems(labkit.watch(command)).query("code == 'memory-grows'").empty
+
+
 def test_a_cache_that_has_filled_with_the_whole_dataset_in_each_worker_is_named():
     start = (
         "own.cache = {}; loader = DataLoader(own, 10, True, num_workers=2, persistent_workers=True)"

@@ -409,6 +409,7 @@ class Growth(Event, name="growth"):
 
     readings: list[Reading]
     grown: list[Grown] | None = None
+    freed_mib: float | None = None  # What glibc's heap keeps of memory that was given back to it.
 
 
 # Tuning. These events are never saved.

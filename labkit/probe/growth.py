@@ -67,8 +67,8 @@ class Growth:
             self.report()
 
     def report(self, grown: list[events.Grown] | None = None) -> None:
-        if self.counts is not None and (self.unsent or grown):
-            emit(events.Growth(self.unsent, grown or None))
+        if self.counts is not None and (self.unsent or grown is not None):
+            emit(events.Growth(self.unsent, grown or None, None if grown is None else _freed_mib()))
             self.unsent = []
 
     def mark(self, batch: Any, from_worker: bool) -> None:
@@ -107,3 +107,12 @@ def _sizes_mib() -> tuple[float, float] | None:
         _, resident, shared, _, _, data, _ = map(int, file.read().split())
         return (resident - shared) * mmap.PAGESIZE / 2**20, data * mmap.PAGESIZE / 2**20
     return None
+
+
+def _freed_mib() -> float | None:
+    """The ninth number of glibc's `mallinfo2`. torch has imported ctypes."""
+    ctypes = sys.modules["ctypes"]
+    if (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return None
+    ask.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+    return ask().sizes[8] / 2**20

@@ -35,4 +35,4 @@ if __name__ == "__main__":
     loader = DataLoader(Catalogue(), 20, num_workers=2, multiprocessing_context="fork")
     print(f"finished {sum(1 for _ in loader)} batches")
 
-# case: {"finding": "hang", "names": "lock_at_fork.py:22", "seconds": 20}
+# case: {"finding": "hang", "names": "lock_at_fork.py:23", "seconds": 20}

@@ -30,4 +30,4 @@ if __name__ == "__main__":
     print("finished")
     dist.destroy_process_group()
 
-# case: {"launcher": "torchrun", "finding": "hang", "names": "validates_alone.py:27", "seconds": 20}
+# case: {"launcher": "torchrun", "finding": "hang", "names": "validates_alone.py:28", "seconds": 20}

@@ -28,7 +28,9 @@ class Thumbnails(Dataset):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    steps = sum(1 for _ in DataLoader(Thumbnails(), 10, num_workers=2))
+    steps = sum(
+        1 for _ in DataLoader(Thumbnails(), 10, num_workers=2, multiprocessing_context="fork")
+    )
     print(f"symptom: none, finished {steps} batches")
 
-# case: {"finding": "worker-killed", "names": "worker_segfault.py:24"}
+# case: {"finding": "worker-killed", "names": "worker_segfault.py:25"}

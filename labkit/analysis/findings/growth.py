@@ -14,12 +14,18 @@ from labkit.records.run import NODE, taken_mib
 from labkit.text import counted
 
 NAMED_MIB, UNNAMED_MIB = 48, 128  # Less growth than this is not worth a word.
+FREED_MIB = 1024
 LEAST_READINGS = 8
+_FREED = (
+    "Most of that has been freed, but glibc's allocator keeps it in pieces that it does not reuse."
+)
 _FIXES = {
     "graphs": "Keep loss.item() or tensor.detach(). A tensor with its graph keeps its step's activations.",
     "graph": "Add up loss.item() or loss.detach(). The tensor itself keeps every step's graph.",
     "batches": "Do not keep batches. itertools.cycle stores all that it gives: write `while True: "
     "yield from loader` instead.",
+    "freed": "If it gets too large, start the script with MALLOC_MMAP_THRESHOLD_=1048576, or use "
+    "another allocator, such as jemalloc.",
     "memoised": "Give the cache a small maxsize, or remove it.",
 }
 
@@ -30,6 +36,8 @@ class _Curve:
     readings: list[events.Reading]
     grown: list[events.Grown]
     """From the last count that found any."""
+    freed: bool
+    """Whether most of the growth is memory that was freed, and that the allocator keeps."""
 
     def rises(self, since: float) -> list[float]:
         """MiB in each quarter of its batches, from that share of them on.
@@ -81,7 +89,9 @@ def _curves(evidence: Evidence) -> Iterator[_Curve]:
         if len(training) >= LEAST_READINGS:  # A last evaluation would look like the end of warm-up.
             readings = readings[: training[-1] + 1]
         if len(readings) >= LEAST_READINGS:
-            yield _Curve(evidence.trace.who(own[0].pid), readings, grown)
+            counts = [(e.freed_mib, e.readings[-1][2]) for e in own if e.freed_mib and e.readings]
+            freed = any(mib > (level - readings[0][2]) / 2 for mib, level in counts[-1:])
+            yield _Curve(evidence.trace.who(own[0].pid), readings, grown, freed)
 
 
 @finding(
@@ -104,11 +114,16 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
         together = [
             c for c in same if (c.who.pid // NODE, c.who.epoch) == (who.pid // NODE, who.epoch)
         ]
+        where = holder["path"] if holder else (loader or next(iter(loaders.values()))).where
         name = f"Worker {who.worker} of rank {who.rank}" if loader else f"Rank {who.rank}"
         parts = [f"{name} grew by {worst.mib:,.0f} MiB over {worst.readings[-1][1]:,} batches."]
         parts += (
             [f"It is one of {counted(len(together), who.role)} that do."] if together[1:] else []
         )
+        if holder is None and worst.freed:
+            text = " ".join([*parts, _FREED])
+            yield Found(text, where, problem=worst.mib > FREED_MIB, fix=_FIXES["freed"])
+            continue
         parts.append(_what(holder))
         if not _is_growing(worst):
             parts.append("It has stopped only because each worker now holds the whole dataset.")
@@ -118,7 +133,7 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
         copied = holder and holder["kind"] == "reserved" and together[1:] and loader
         yield Found(
             " ".join(parts),
-            holder["path"] if holder else (loader or next(iter(loaders.values()))).where,
+            where,
             problem=bool(copied) or (not _will_stop(holder) and worst.readings[-1][3]),
             fix=holder and _fix(holder, in_workers=loader is not None),
             weight=worst.mib,

@@ -19,12 +19,12 @@ ALONE = labkit.Experiment(launcher="python", start_method="spawn", samples=2000,
 
 
 @pytest.fixture(autouse=True)
-def leaves_nothing(monkeypatch, tmp_path):
-    (folder := tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    yield
-    gc.collect()
-    assert list(folder.iterdir()) == []
+def leaves_nothing(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a Unix socket in it.
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield
+        gc.collect()
+        assert os.listdir(folder) == []
 
 
 def test_a_sweep_over_workers_draws_the_start_up_plot():

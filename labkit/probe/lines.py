@@ -15,6 +15,7 @@ from itertools import takewhile
 from types import CodeType
 
 from . import events, places, stacks
+from .background import Background
 from .log import clock, guard
 from .stacks import FETCH, PROBE
 
@@ -27,26 +28,13 @@ _is_users = functools.lru_cache(1024)(places.is_users)
 _name = functools.lru_cache(1024)(places.name)
 
 
-class Sampler:
+class Sampler(Background):
     def __init__(self) -> None:
+        super().__init__()
         self.reading: dict[int, Tally] = {}  # By thread, while it is inside a fetch.
         self.used = 0.0
         self.crowd = 1.0  # Workers for each core. Together they look no more often for being many.
         self.looks = self.native_id = 0
-        self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
-
-    def start(self) -> None:
-        """`threading` would show the thread to the script."""
-        if self.running.acquire(False):
-            self.stay.acquire(False)
-            _thread.start_new_thread(self._run, ())
-
-    def stop(self) -> None:
-        """Before a fork, which is safest without threads."""
-        if self.running.locked() and self.stay.locked():
-            self.stay.release()
-            if self.running.acquire(timeout=0.1):
-                self.running.release()
 
     def _run(self) -> None:
         last, self.native_id = clock(), _thread.get_native_id()

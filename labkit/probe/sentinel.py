@@ -7,7 +7,6 @@ recorder sends it only to a process that has not answered, and never if the scri
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import faulthandler
 import json
@@ -18,6 +17,7 @@ import threading
 from typing import Any
 
 from . import events, inherited, progress, stacks
+from .background import Background
 from .hooks import after_call
 from .log import SCRATCH, guard
 
@@ -31,9 +31,9 @@ def file_of(kind: str, pid: int | None = None) -> str:
     return os.path.join(SCRATCH, f"{kind}{pid or os.getpid()}")
 
 
-class Sentinel:
+class Sentinel(Background):
     def __init__(self) -> None:
-        self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
+        super().__init__()
         self.wanted = False
         self.slot: progress.Slot | None = None  # A worker's.
         self.dump: int | None = None  # The descriptor that faulthandler writes to.
@@ -41,21 +41,11 @@ class Sentinel:
         self.answered = 0
 
     def start(self) -> None:
-        """`threading` would show the thread to the script."""
-        if self.running.acquire(False):
-            if not self.wanted:
-                self.wanted = True
-                with contextlib.suppress(OSError):
-                    self._open_dump()
-            self.stay.acquire(False)
-            _thread.start_new_thread(self._run, ())
-
-    def stop(self) -> None:
-        """Before a fork, which is safest without threads."""
-        if self.running.locked() and self.stay.locked():
-            self.stay.release()
-            if self.running.acquire(timeout=0.1):
-                self.running.release()
+        if not self.wanted:
+            self.wanted = True
+            with contextlib.suppress(OSError):
+                self._open_dump()
+        super().start()
 
     def _open_dump(self) -> None:
         self.dump = os.open(file_of(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

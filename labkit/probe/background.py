@@ -1,0 +1,28 @@
+"""A thread of the probe's, which the script does not see and which is gone at a fork."""
+
+from __future__ import annotations
+
+import _thread
+
+
+class Background:
+    """`_run` waits on `stay`, and returns when it gets it. It releases `running` as it ends."""
+
+    def __init__(self) -> None:
+        self.running, self.stay = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def start(self) -> None:
+        """`threading` would show the thread to the script."""
+        if self.running.acquire(False):
+            self.stay.acquire(False)
+            _thread.start_new_thread(self._run, ())
+
+    def stop(self) -> None:
+        """Before a fork, which is safest without threads."""
+        if self.running.locked() and self.stay.locked():
+            self.stay.release()
+            if self.running.acquire(timeout=0.1):
+                self.running.release()
+
+    def _run(self) -> None:
+        """The thread's work."""

@@ -165,7 +165,7 @@ def test_a_rank_that_waits_for_one_that_has_exited():
 def test_a_crowded_machine_gives_no_alarm(capfd):
     load = [
         subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        for _ in range(8 * os.cpu_count())
+        for _ in range(20 * os.cpu_count())
     ]
     try:
         began = time.time()

@@ -31,6 +31,7 @@ R = TypeVar("R")
 # Runs that agree on all of these are repeats of one another.
 IDENTITY = [*(name for name in SETTINGS if name != "timeout_s"), "jobs_at_once", "command"]
 IDENTITY += ["source", "host", "machine"]
+_BY_USS = {"total_pss_mib": "total_uss_mib", "worker_private_anon_mib": "worker_uss_mib"}
 
 
 class _Entry:
@@ -171,6 +172,11 @@ class Results:
         lines = [line.partition(": ") for text in self._texts("missing") for line in text]
         reasons = [why for names, _, why in lines if column in names.split(", ")]
         return "; ".join(dict.fromkeys(reasons)) or None
+
+    def nearest_figure(self, column: str) -> str:
+        """That column, or the one by USS if more runs have it, as on macOS and Windows."""
+        other = _BY_USS.get(column, column)
+        return other if self.summary[other].count() > self.summary[column].count() else column
 
     def varying(self) -> list[str]:
         """The settings in which the runs differ."""

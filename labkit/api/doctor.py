@@ -75,7 +75,8 @@ def _items() -> Iterator[Item]:
         "Available. It carries messages between ranks."
         if not gloo.returncode
         else gloo.stderr.strip()[-200:],
-        "Install torch again, or set LABKIT_RECORDED=1 to follow the course on recorded runs.",
+        "Install torch again (without a GPU, its CPU build), or set LABKIT_RECORDED=1 to follow the "
+        "course on recorded runs.",
     )
     gaps = host.system.memory_gaps()
     yield Item(
@@ -84,7 +85,9 @@ def _items() -> Iterator[Item]:
         f"{' and '.join(k.upper() for k in gaps if k != 'anonymous')} missing: {gaps['pss']}."
         if gaps
         else "Shared and private memory can be told apart.",
-        "Lessons about memory show recorded runs. To measure your own, use Linux or WSL2.",
+        "Lessons about memory show recorded runs. To measure your own, use Linux or WSL2."
+        if "uss" in gaps
+        else "Lessons measure USS under spawn, and show recorded runs for fork.",
     )
     free, limit = machine.free_memory()
     yield Item(
@@ -111,6 +114,14 @@ def _items() -> Iterator[Item]:
         f"None: {reason}." if reason else ", ".join(str(d["name"]) for d in gpu.read()["devices"]),
         "That is fine: the GPU lessons use a stand-in, which counts processes but not memory.",
     )
+    if reason and machine.torch_has_cuda():
+        yield Item(
+            "torch's build",
+            False,
+            "It has several GB of CUDA libraries, which nothing here can use.",
+            "It works, but starts slowly. For the CPU build, remove .venv and run "
+            "`LABKIT_CPU_TORCH=1 python3 start.py`.",
+        )
     widgets = importlib.util.find_spec("ipywidgets") is not None
     yield Item(
         "widgets",

@@ -18,6 +18,7 @@ from labkit import host
 from labkit.errors import warn
 from labkit.host import gpu, memory
 from labkit.host.tree import GONE, descendants, kind_of, pid_alive
+from labkit.launch import own_memory
 from labkit.launch.mailbox import Mailbox
 from labkit.launch.silence import Counts, Listener, Look
 from labkit.probe import events, progress
@@ -234,6 +235,11 @@ class Recorder:
                 with contextlib.suppress(*GONE):
                     known = kind_of(process), process.ppid()
                     row.setdefault("kinds", {})[str(process.pid)] = known
+        if not host.system.shows_others_uss:
+            patience = 2 if hold and self.readers else 0.2
+            pids = map(int, row["processes"])
+            for pid, uss in own_memory.ask(self.scratch, pids, patience).items():
+                row["processes"][str(pid)] = row["processes"][str(pid)][0], None, uss, None
         if not self._gaps:
             row["queued"], row["unmapped"] = memory.in_transit(readings, self.workers)
         maps = (

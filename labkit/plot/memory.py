@@ -57,6 +57,8 @@ def memory_over_time(results: Results, ax: Axes | None = None, *, metric: str = 
 def job_memory(results: Results, ax: Axes | None = None) -> Axes:
     """The sum of RSS, which `top` suggests, beside PSS. Where batches add much, also the peak."""
     run, ax = style.one_run(results), style.axes(ax)
+    if run.nearest_figure("total_pss_mib") != "total_pss_mib":
+        return _without_pss(run, ax)
     present = run.processes.loc[run.processes["in_total"], ["host", "pid"]]
     parts, when = run.components.merge(present), ""
     if parts["pid"].nunique() < len(present) and len(run.components):  # An earlier reading has all.
@@ -95,6 +97,15 @@ def job_memory(results: Results, ax: Axes | None = None) -> Axes:
         style.legend_beside(ax, reverse=True)
     title = f"One job of {len(present)} process{'es' * (len(present) != 1)}{when}"
     return style.finish(ax, run, title, "", "Memory (MiB)", shows="pss")
+
+
+def _without_pss(run: Results, ax: Axes) -> Axes:
+    sums = [run.value("total_rss_mib"), run.value("total_uss_mib")]
+    names = ["Sum of RSS\n(the most it can cost)", "Sum of USS\n(the least it can cost)"]
+    bars = ax.bar(names, sums, 0.6, color=style.OTHERS[1])
+    ax.bar_label(bars, [f"{total:,.0f} MiB" for total in sums], fontsize=13, padding=3)
+    ax.margins(y=0.12)
+    return style.finish(ax, run, "One job, on a system without PSS", "", "Memory (MiB)")
 
 
 def stages(

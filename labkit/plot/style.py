@@ -30,6 +30,7 @@ NAMES = {
     "worker_rss_mib": "RSS per worker (MiB)",
     "worker_private_anon_mib": "Private anonymous memory per worker (MiB)",
     "total_pss_mib": "Memory of the whole job, PSS (MiB)",
+    "total_uss_mib": "Private memory of the whole job, USS (MiB)",
     "peak_mib": "Peak memory of the whole job (MiB)",
     "queued_mib": "Batches in shared memory at the peak (MiB)",
     "total_rss_mib": "Sum of RSS (MiB)",

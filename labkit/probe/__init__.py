@@ -35,6 +35,7 @@ def install() -> None:
             lines,
             loader,
             log,
+            own_memory,
             process,
             register,
             sentinel,
@@ -47,7 +48,7 @@ def install() -> None:
             from . import trials
 
             parts = (process, errors, trials, lines, worker)
-        for part in parts:
+        for part in (*parts, own_memory):
             part.install()
     finally:
         _postpone_collection(gc.get_count()[0] - before + _LATER_OBJECTS)

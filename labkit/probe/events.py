@@ -86,6 +86,8 @@ class BecameProducer(Event, name="producer"):
 
 @dataclass
 class OwnMemory(Event, name="own_memory"):
+    """A worker's USS as it ended, on macOS. Only saved runs have it."""
+
     uss_mib: float
 
 

@@ -39,8 +39,6 @@ def install() -> None:
     after_call("multiprocessing.process", "BaseProcess.run", _worker_ends)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forked)
-    if os.environ.get("LABKIT_SELF_REPORT"):
-        after_call("torch.utils.data._utils.worker", "_worker_loop", _report_own_memory)
 
 
 class _Reader:
@@ -257,10 +255,3 @@ def _global_states() -> dict[str, str | None]:
         "the global generator of torch": _state(sys.modules["torch"].default_generator),
         "the global generator of numpy.random": _state(numpy._rand) if numpy else None,
     }
-
-
-def _report_own_memory(*_: Any, **__: Any) -> None:
-    """macOS shows a process's private memory to that process alone."""
-    import psutil
-
-    emit(events.OwnMemory(uss_mib=psutil.Process().memory_full_info().uss / 2**20))

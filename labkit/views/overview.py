@@ -24,7 +24,7 @@ def overview(results: Results) -> pd.DataFrame:
     summary = results.summary
     varying = [name for name in results.varying() if name != "start_method"]
     settings = dict.fromkeys([*varying, "ranks", "num_workers", "start_method_used", "status"])
-    figures = list(FIGURES)
+    figures = [*map(results.nearest_figure, FIGURES)]
     if summary["cuda_processes"].gt(0).any():
         figures = ["device_used", "cuda_processes", "gpu_mib", *figures]
     table = summary[[*settings, *figures]].astype(object)
@@ -32,8 +32,8 @@ def overview(results: Results) -> pd.DataFrame:
         summary["num_workers"].fillna(0) > 0
     )
     table = table.map(number)
-    changed = (summary["launcher"] == "warm") & summary["total_pss_mib"].notna()
-    table.loc[changed, "total_pss_mib"] += " (warm)"
+    total = results.nearest_figure("total_pss_mib")
+    table.loc[(summary["launcher"] == "warm") & summary[total].notna(), total] += " (warm)"
     return table
 
 
@@ -76,7 +76,8 @@ def errors(results: Results) -> list[str]:
 
 
 def gaps(results: Results) -> list[str]:
-    reasons = {column: results.why_missing(column) for column in overview(results)}
+    columns = [*overview(results), "total_pss_mib"]
+    reasons = {column: results.why_missing(column) for column in columns}
     return [f"{column} is missing (–): {reason}." for column, reason in reasons.items() if reason]
 
 

@@ -155,6 +155,7 @@ class Report:
     def _figures(self) -> pd.DataFrame:
         summary = self.results.summary
         wanted = _FIGURES_WITH_GPU if summary["cuda_processes"].gt(0).any() else _FIGURES
+        wanted = tuple(map(self.results.nearest_figure, wanted))
         table = summary[["ranks", "num_workers", "start_method_used", *wanted]].astype(object).T
         table.columns = pd.Index(["before", "after"][: len(summary)])
         return table.dropna(how="all").map(number)

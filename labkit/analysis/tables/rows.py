@@ -54,6 +54,7 @@ class Measures:
     peak_mib: float | None = None
     wait_share: float | None = None
     gpu_busy_share: float | None = None
+    total_uss_mib: float | None = None
 
 
 @dataclass(kw_only=True)

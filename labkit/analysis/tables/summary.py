@@ -121,6 +121,8 @@ def _add_memory(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
     figures = [one for sample in trace.summary_samples for one in sample["processes"].values()]
     measures.total_rss_mib = sum(rss for rss, _, _, _ in figures) or None
     measures.total_pss_mib = sum(pss or 0 for _, pss, _, _ in figures) or None
+    if all(sizes.uss_mib is not None for sizes in (*ranks, *workers)):
+        measures.total_uss_mib = sum(row.sizes.uss_mib or 0 for row in present) or None
     if peaks := memory.peaks(trace):
         measures.peak_mib = sum(peak.total for peak in peaks)
         measures.queued_mib = sum(peak.queued for peak in peaks)
@@ -172,6 +174,8 @@ def _why(column: str, row: rows.Summary, trace: Trace) -> str:
         return "no DataLoader was iterated"
     if column == "later_first_batch_s":
         return "there was only one epoch"
+    if "_uss" in column and trace.summary_samples and trace.meta["machine"]["system"] == "macOS":
+        return "on macOS each process must give it, which needs psutil in the script's Python"
     return "this system does not report it" if trace.summary_samples else "no epoch ran to its end"
 
 

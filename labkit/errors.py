@@ -43,6 +43,10 @@ class AlreadyExists(LabkitError, FileExistsError):
     """Writing there would overwrite something that is not labkit's."""
 
 
+class NotWritable(LabkitError, PermissionError):
+    """A folder cannot be written to."""
+
+
 class DiskFull(LabkitError, OSError):
     """There is no room for a run."""
 
@@ -57,6 +61,17 @@ class LaunchError(LabkitError, RuntimeError):
 
 class MissingPackage(LabkitError, ImportError):
     """An optional package is needed for this."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or a notebook's stop button ended a run."""
+
+    def __str__(self) -> str:
+        return "Stopped. labkit.last_results() has the measurements so far."
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the traceback."""
+        return [str(self)]
 
 
 class RunWarning(UserWarning):

@@ -7,6 +7,7 @@ recorded run can describe an experiment that would not start here.
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -127,12 +128,13 @@ class Experiment:
                 f'feed="producer" deals the batches out itself, so split="{self.split}" cannot '
                 'apply. Leave split out, or use feed="loader".'
             )
-
-        if self.dataset == "photos" and (
-            self.augment or self.cuda_trigger or self.feed != "loader"
-        ):
+        if self.feed == "producer" and self.read_s:
             raise InvalidValue(
-                'augment, cuda_trigger and feed work on sentences, not on dataset="photos". Leave '
+                'feed="producer" deals out whole epochs, so read_s cannot end one. Lower samples instead.'
+            )
+        if self.dataset == "photos" and (self.augment or self.cuda_trigger):
+            raise InvalidValue(
+                'augment and cuda_trigger work on sentences, not on dataset="photos". Leave '
                 "them out, or use another dataset."
             )
 
@@ -194,6 +196,7 @@ def parse(name: str, value: Any) -> Any:
         return number
     if not (number >= least and number.is_integer()):
         hint = " To try several, use labkit.sweep." if isinstance(value, list | range) else ""
+        hint = " Write it without a comma." if isinstance(value, str) and "," in value else hint
         raise InvalidValue(f"{name}={value!r} is not valid. Use a whole number from {least}.{hint}")
     return int(number)
 
@@ -201,6 +204,12 @@ def parse(name: str, value: Any) -> Any:
 def parse_several(name: str, values: Any) -> list[Any]:
     """The distinct values of a swept setting, from a list, one value or text like "0, 1, 2"."""
     if isinstance(values, str) and name not in ("label", "dataset"):
+        thousands = r"(?<!\d)\d{1,3},\d{3}(?!\d)" if name == "samples" else r"\d,0\d\d"
+        if re.search(thousands, values):
+            raise InvalidValue(
+                f"{name}={values!r} could be one number or several. Write one without a comma, such "
+                'as "2500", or several with a space after each comma.'
+            )
         values = values.strip("[]() ").replace(",", " ").split()
     elif isinstance(values, str) and name == "dataset":
         values = values.split(",")
@@ -233,5 +242,10 @@ def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
         spelling = str(choice).lower().replace("-", "").replace("_", "")
         if word == spelling or (choice is None and word == "default"):
             return choice
+    if name == "device" and word.startswith(("gpu", "cuda", "mps")):
+        raise InvalidValue(
+            f'device={value!r} is not valid. For an NVIDIA GPU, use "cuda". "auto" takes the '
+            "stand-in where there is none."
+        )
     own = ' For your own, write "path/file.py:ClassName".' if name == "dataset" else ""
     raise InvalidValue(f"{name}={value!r} is not valid. {nearest(text, choices)}{own}")

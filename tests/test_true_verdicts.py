@@ -61,7 +61,7 @@ def test_a_fix_that_ran_to_its_end_is_green_and_a_new_problem_is_not(ran):
         labkit.report(ran("faulty"), ran("healthy")),
         labkit.report(ran("healthy"), ran("faulty")),
     )
-    assert first_line(fixed).endswith("after the change: no problem found. Status: ok.")
+    assert first_line(fixed).endswith("after the change: no problem found. It ran to its end.")
     assert "Fixed: repeated-randomness." in repr(fixed)
     assert "New: repeated-randomness." in repr(broken)
     assert (GREEN in fixed._repr_html_(), GREEN in broken._repr_html_()) == (True, False)

@@ -23,6 +23,8 @@ from labkit.course import recordings
 from labkit.host import gpu, machine, memory
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# A picture's plain text becomes what it shows, and then its alt text.
+DESCRIBE = "import labkit.plot.style as _style; _style.Figure.__repr__ = _style.words"
 STILLS = Path(__file__).with_name("stills")
 
 
@@ -39,7 +41,9 @@ def execute(stem: str) -> nbformat.NotebookNode:
 
     threading.Thread(target=follow_memory, daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
-        NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
+        place = {"metadata": {"path": folder}}
+        options = [f"--IPKernelApp.exec_lines={DESCRIBE}"]
+        NotebookClient(notebook, timeout=300, resources=place, extra_arguments=options).execute()
     done.set()
     notebook.cells.pop()
     stamps = [c.metadata.pop("execution") for c in notebook.cells if "execution" in c.metadata]
@@ -65,6 +69,8 @@ def still(output: nbformat.NotebookNode) -> nbformat.NotebookNode:
         output.text = recordings.without_paths(output.text.rstrip("\r").rpartition("\r")[2])
     for kind in {"text/plain", "text/html"} & output.get("data", {}).keys():
         output.data[kind] = recordings.without_paths(output.data[kind])
+    if "image/png" in output.get("data", {}):
+        output.metadata["image/png"] = {"alt": output.data["text/plain"]}
     return output
 
 
@@ -78,14 +84,14 @@ def save_solution(stem: str, executed: nbformat.NotebookNode) -> None:
         for output in ran.outputs:
             if outputs and "text" in output and outputs[-1].get("name") == output.name:
                 outputs[-1].text += output.text
-            else:
+            elif output.get("data", {}).get("text/plain") != "":  # Not what a run's progress left.
                 outputs.append(output)
         cell.outputs, cell.execution_count = list(map(still, outputs)), ran.execution_count
         picture = STILLS / f"{stem}.png"
-        if "explorer" in cell.metadata.get("tags", []) and picture.exists():
+        if "explorer" in cell.metadata.get("tags", []) and picture.with_suffix(".txt").exists():
             data = {"image/png": base64.b64encode(picture.read_bytes()).decode()}
-            data["text/plain"] = "A still picture of the explorer."
-            cell.outputs = [nbformat.v4.new_output("display_data", data)]
+            data["text/plain"] = picture.with_suffix(".txt").read_text(encoding="utf-8")
+            cell.outputs = [still(nbformat.v4.new_output("display_data", data))]
     notebook.metadata["recorded_on"] = where = executed.metadata["recorded_on"]
     label = f"*Solutions. The outputs were recorded on: {where}. Widgets are still pictures.*"
     notebook.cells.insert(0, nbformat.v4.new_markdown_cell(label, id="recorded-on"))

@@ -10,6 +10,13 @@ from labkit.course import LESSONS
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 STEMS = list(LESSONS.values())
+# What `import labkit` becomes in a lesson's first cell.
+IMPORT = """\
+try:
+    import labkit
+except ImportError:  # As on Colab. The package named labkit on PyPI is someone else's.
+    raise ImportError("First run `%pip install git+URL`, with the URL of this course.") from None
+"""
 
 
 def edited(start: str, answer: str) -> str:
@@ -35,6 +42,8 @@ def make(stem: str, kind: str) -> nbformat.NotebookNode:
         )
 
     for cell in jupytext.read(NOTEBOOKS / "source" / f"{stem}.py", fmt="py:percent").cells:
+        if "labkit.lesson(" in cell.source:
+            cell.source = cell.source.replace("import labkit\n", IMPORT)
         tag = next(iter(cell.metadata.get("tags", [])), "")
         if tag == "exercise":
             answers = {tag: cell.source}

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from pathlib import Path
 
 from browser import jupyter_lab, press, run
 from build_course import STILLS
@@ -13,22 +12,13 @@ from playwright.sync_api import expect
 SWEEPS = dict.fromkeys(("01", "02", "03", "05"), "fork, spawn")
 SWEEPS |= {"00": "fork, spawn, forkserver", "07": "fork", "09": "fork"}
 
-with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder, LABKIT_RECORDED="1") as (page, _):
+with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder) as (page, _):
     STILLS.mkdir(exist_ok=True)
     marker = "labkit.doctor()"
     for stem in (stem for stem in STEMS if stem.startswith(tuple(sys.argv[1:]) or "")):
-        # The lesson's own cells, on its recording, make the settings that the explorer starts from.
         cells = [cell for cell in make(stem, "solution").cells if cell.cell_type == "code"]
-        before = (
-            [cell.source for cell in cells if not cell.metadata.get("tags")]
-            if stem < "08"
-            else [cells[0].source]
-        )
         (widget,) = (cell.source for cell in cells if cell.metadata.get("tags") == ["explorer"])
-        Path(folder, "cells.txt").write_text(repr(before))
-        source = "from IPython.utils.capture import capture_output\nwith capture_output():\n"
-        source += "    [get_ipython().run_cell(cell) for cell in eval(open('cells.txt').read())]\n"
-        run(page, marker, f"{source}{widget}  # {stem}")
+        run(page, marker, f"# {stem}\nexec({cells[0].source!r})\n{widget}")
         marker = stem
         page.wait_for_timeout(1000)
         explorer = page.locator(".labkit-explorer")
@@ -49,3 +39,6 @@ with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder, LABKIT_RECORDE
             expect(explorer).to_contain_text("Done:", timeout=60_000)
         page.wait_for_timeout(1000)
         explorer.screenshot(path=STILLS / f"{stem}.png")
+        shown = [image.get_attribute("alt") for image in explorer.locator("img").all()]
+        words = " ".join(["The explorer's settings, above its pictures and its table.", *shown])
+        (STILLS / f"{stem}.txt").write_text(words, encoding="utf-8")

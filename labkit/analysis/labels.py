@@ -18,6 +18,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{float(f'{seconds * 1000:.2g}'):g} ms"
 
 
+def size(count: float) -> str:
+    """A number of bytes."""
+    unit, name = (2**20, "MiB") if count >= 2**20 else (1024, "KiB")
+    return f"{number(float(count / unit))} {name}"
+
+
 def describe(row: Any, settings: Iterable[str]) -> str:
     """A run's name, from the settings that set it apart."""
     bare = ("label", "source", "host", "machine", "status", "command")

@@ -12,14 +12,14 @@ import pandas as pd
 from labkit.analysis import findings, folder_summary, summary_csv, verdict
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.tables import columns, rows
-from labkit.analysis.tables.columns import COLUMNS, MEASURES
+from labkit.analysis.tables.columns import COLUMNS, MEASURES, TEXT
 from labkit.errors import (
     InvalidValue,
     NotFound,
     OutOfRange,
 )
 from labkit.experiment import SETTINGS, parse
-from labkit.host.files import StrPath, write_text
+from labkit.host.files import StrPath, to_write, write_text
 from labkit.records import folders, nodes
 from labkit.records.run import Run, damaged
 from labkit.text import counted, nearest
@@ -137,7 +137,9 @@ class Results:
     def __iter__(self) -> Iterator["Results"]:
         return (Results([entry]) for entry in self._entries)
 
-    def __getitem__(self, position: int) -> "Results":
+    def __getitem__(self, position: int | slice) -> "Results":
+        if isinstance(position, slice):
+            return Results(self._entries[position])
         if not -len(self) <= position < len(self):
             raise OutOfRange(f"There is no run {position} among {counted(len(self), 'run')}.")
         return Results([self._entries[position]])
@@ -147,8 +149,7 @@ class Results:
 
     def where(self, **values: Any) -> "Results":
         """The runs whose summary has these values, such as `where(start_method="fork")`."""
-        for column in values.keys() - self.summary.columns:
-            raise InvalidValue(f"There is no column {column!r}. {nearest(column, self.summary)}")
+        self._check_columns(*values)
         wanted = {k: parse(k, v) if k in SETTINGS else v for k, v in values.items()}
         return Results(
             entry
@@ -158,8 +159,7 @@ class Results:
 
     def value(self, column: str) -> float:
         """The median of a summary column. If no run has it, the error says why."""
-        if column not in self.summary:
-            raise InvalidValue(f"There is no column {column!r}. {nearest(column, self.summary)}")
+        self._check_columns(column)
         known = self.summary[column].dropna()
         if known.empty:
             raise InvalidValue(f"{column} was not measured: {self.why_missing(column)}.")
@@ -167,6 +167,7 @@ class Results:
 
     def why_missing(self, column: str) -> str | None:
         """Why a summary column has gaps, or None if it has none."""
+        self._check_columns(column)
         if not self._entries:
             return "there are no runs"
         lines = [line.partition(": ") for text in self._texts("missing") for line in text]
@@ -175,6 +176,7 @@ class Results:
 
     def nearest_figure(self, column: str) -> str:
         """That column, or the one by USS if more runs have it, as on macOS and Windows."""
+        self._check_columns(column)
         other = _BY_USS.get(column, column)
         return other if self.summary[other].count() > self.summary[column].count() else column
 
@@ -184,6 +186,9 @@ class Results:
 
     def medians(self, *columns: str) -> pd.DataFrame:
         """One row per setting, with the median over its successful repeats."""
+        for column in columns:
+            if COLUMNS["summary"].get(column, TEXT) == TEXT:
+                raise InvalidValue(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
         good = self.summary[self.summary["status"] == "ok"]
         groups = good.groupby(self.varying() or ["status"], dropna=False, sort=False)
         return groups[list(columns or MEASURES)].median()
@@ -223,7 +228,12 @@ class Results:
 
     def to_csv(self, file: StrPath) -> None:
         """Write `summary` so that a spreadsheet shows text as text and `labkit.load` reads it."""
-        write_text(Path(file), summary_csv.text(self.summary))
+        write_text(to_write(file), summary_csv.text(self.summary))
+
+    def _check_columns(self, *names: str) -> None:
+        for name in names:
+            if name not in self.summary:
+                raise InvalidValue(f"There is no column {name!r}. {nearest(name, self.summary)}")
 
     def _texts(self, column: str) -> list[list[str]]:
         return [text.splitlines() for text in self.summary[column].dropna()]

@@ -55,6 +55,7 @@ def read(file: Path) -> list[dict[str, Any]]:
                     f"{file}, line {line}: {name} is {cell!r}, which is not {wanted}. Correct that "
                     "cell, or load the run folder instead."
                 ) from None
+        row["status"] = str(row["status"]).lower()
         if not row["run_id"] or row["status"] not in ("ok", "failed", "timeout", "cancelled"):
             raise Unreadable(f"{file}, line {line} is not a run: remove that line.")
         rows.append(row)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from labkit.analysis import folder_summary
 from labkit.analysis.results import Results
 from labkit.errors import (
+    Interrupted,
     InvalidType,
     InvalidValue,
     RunWarning,
@@ -170,7 +171,7 @@ def conclude(work: Callable[[Control], list[Run]]) -> Results:
     control.runs[:] = work(control)
     results = Results(control.runs)
     if control.interrupted:
-        raise KeyboardInterrupt("Stopped. labkit.last_results() has the measurements so far.")
+        raise Interrupted
     failed = results.summary[results.summary["status"] != "ok"]
     messages = [
         f"A run ended with status {status!r}: {error.splitlines()[-1]} (see summary.error)"

@@ -1,12 +1,20 @@
 """`sweep`."""
 
+import sys
+import time
 from typing import Any
 
 from tqdm import tqdm
 
+from labkit import host
 from labkit.analysis.results import Results
-from labkit.api.steps import Subject, conclude, execute, plan, subject
+from labkit.api.steps import Plan, Subject, conclude, execute, plan, subject
+from labkit.experiment import Experiment
 from labkit.host.files import StrPath
+from labkit.launch import limits
+from labkit.launch.supervise import Control
+from labkit.records.run import Run
+from labkit.views import notebook
 
 STANDARD_WORKERS = (0, 1, 2, 4)
 
@@ -24,14 +32,55 @@ def sweep(
     It takes an experiment or your own DataLoader. Repeats are interleaved, so that a slow minute
     does not land on one setting alone. With `out`, a sweep that was stopped continues where it was.
     """
-    shape = "{desc}{bar} {n}/{total} runs, {elapsed} spent, {remaining} left"
     with subject(experiment) as start:
         steps = plan(start, repeats, values)
+        shape = "{bar} {desc}, {elapsed} spent, {remaining} left"
+        stream = sys.stdout if notebook.in_kernel() else sys.stderr  # Jupyter shows errors on red.
         with tqdm(
-            total=len(steps), bar_format=shape, disable=not progress, smoothing=0, ncols=72
+            total=1,
+            bar_format=shape,
+            disable=not progress,
+            smoothing=0,
+            ncols=72,
+            file=stream,
+            desc=f"0/{len(steps)} runs",
         ) as bar:
-            return conclude(
-                lambda control: execute(
-                    steps, out, control, resume=True, on_run=lambda _: bar.update()
-                )
-            )
+            return conclude(_Pace(steps, out, bar).work)
+
+
+def weight(e: Experiment) -> float:
+    """Roughly how long a run takes, counted in imports of torch that follow one another."""
+    crowd = max(1, e.world_size / host.system.cores())
+    ranks = {"warm": 0, "python": 1.5}.get(e.launcher, 1 + 1.5 * crowd)
+    starts = e.num_workers * crowd * (1 if e.persistent_workers else e.epochs)
+    return 0.5 + ranks + starts * limits.workers_import(e) + e.read_s * e.epochs / 2
+
+
+class _Pace:
+    """Moves the bar by each run's weight, also while the run goes on."""
+
+    def __init__(self, steps: Plan, out: StrPath | None, bar: Any) -> None:
+        self.steps, self.out, self.bar = steps, out, bar
+        self.weights = [weight(experiment) for experiment, _ in steps]
+        self.done, self.seconds_per_weight, self.began = 0, 2.0, time.time()
+
+    def work(self, control: Control) -> list[Run]:
+        follow = control.on_update
+
+        def update(run: Run) -> None:
+            follow(run)
+            so_far = (time.time() - run.meta["began"]) / self.seconds_per_weight
+            self._draw(min(so_far, 0.95 * self.weights[self.done]))
+
+        control.on_update = update
+        return execute(self.steps, self.out, control, resume=True, on_run=self._finished)
+
+    def _finished(self, run: Run) -> None:
+        self.done += 1
+        if run.meta["began"] > self.began:  # A run that was saved earlier took no time now.
+            self.seconds_per_weight = (time.time() - self.began) / sum(self.weights[: self.done])
+        self._draw(0)
+
+    def _draw(self, part: float) -> None:
+        self.bar.n = (sum(self.weights[: self.done]) + part) / sum(self.weights)
+        self.bar.set_description_str(f"{self.done}/{len(self.steps)} runs")

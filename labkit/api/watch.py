@@ -6,7 +6,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from labkit import host
@@ -16,18 +16,20 @@ from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.results import Results
 from labkit.api.steps import remember
 from labkit.errors import (
+    InvalidType,
     InvalidValue,
     NotFound,
     warn,
 )
 from labkit.host.files import StrPath
 from labkit.launch.supervise import Control, Job, supervise
+from labkit.probe.walk import is_a
 from labkit.records import folders
 from labkit.records.run import Purpose, Run
 
 
 def watch(
-    command: Sequence[StrPath] | str,
+    command: Sequence[StrPath] | StrPath,
     *,
     out: StrPath | None = None,
     seconds: float | None = None,
@@ -57,8 +59,8 @@ def watch(
     return Results([run])
 
 
-def job_for(command: Sequence[StrPath] | str, seconds: float | None, grace: float) -> Job:
-    argv = _resolve(_split(command) if isinstance(command, str) else list(map(str, command)))
+def job_for(command: Sequence[StrPath] | StrPath, seconds: float | None, grace: float) -> Job:
+    argv = _resolve(_words(command))
     if seconds is not None and not seconds > 0:
         raise InvalidValue(f"seconds={seconds!r} is not valid. Use a number above 0.")
     if not 0 <= grace < math.inf:
@@ -82,6 +84,26 @@ def job_for(command: Sequence[StrPath] | str, seconds: float | None, grace: floa
 
 def _announce(run: Run) -> None:
     warn(hang.announcement(Evidence(run)))
+
+
+def _words(command: Sequence[StrPath] | StrPath) -> list[str]:
+    if is_a(command, "torch.utils.data", "DataLoader", "Dataset"):
+        raise InvalidType(
+            'watch takes a command, such as ["python", "train.py"]. For a DataLoader, use '
+            "labkit.run(loader) or labkit.tune(loader)."
+        )
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, Iterable):
+        raise InvalidType(
+            f'{command!r:.80} is no command. Give one, such as ["python", "train.py"].'
+        )
+    words = _split(command) if isinstance(command, str) else list(map(str, command))
+    # Only the program and its script: what ~ means in an argument is the script's business.
+    return [
+        os.path.expanduser(word) if not spot or word.endswith((".py", ".sh")) else word
+        for spot, word in enumerate(words)
+    ]
 
 
 def _split(command: str) -> list[str]:

@@ -19,9 +19,15 @@ LESSONS = {
 }
 
 
-def lesson_name(text: str, others: tuple[str, ...] = ()) -> str:
-    """A lesson's name, from that name or its notebook's."""
-    name = text.strip().lower().lstrip("0123456789_").replace("_", "-")
+def lesson_name(text: str | int, others: tuple[str, ...] = ()) -> str:
+    """A lesson's name, from that name, its number or its notebook's name."""
+    if (text := str(text).strip()).isdecimal():
+        if int(text) >= len(LESSONS):
+            raise InvalidValue(
+                f"There is no lesson {text}. Use a number from 0 to {len(LESSONS) - 1}."
+            )
+        return list(LESSONS)[int(text)]
+    name = text.lower().lstrip("0123456789_").replace("_", "-")
     if name not in (*LESSONS, *others):
         raise InvalidValue(f"There is no lesson {text!r}. {nearest(name, [*LESSONS, *others])}")
     return name

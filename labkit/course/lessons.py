@@ -4,11 +4,11 @@ Where the machine cannot run an experiment, or LABKIT_RECORDED=1, `lab` returns 
 under a label. LABKIT_SCALE multiplies the samples of the larger experiments.
 """
 
+import contextlib
 import itertools
 import os
-import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,27 +17,34 @@ from labkit import host
 from labkit.analysis.results import Results
 from labkit.api.forecast import Forecast
 from labkit.api.steps import plan
-from labkit.course import checks, launchers, lesson_name, recordings
+from labkit.course import checks, launchers, lesson_name, progress, recordings
 from labkit.course.checks.verdict import Verdict
 from labkit.course.launchers import adapt
 from labkit.course.predictions import Prediction
 from labkit.course.recordings import Request
 from labkit.errors import (
+    Interrupted,
     InvalidValue,
     RunWarning,
     Unavailable,
 )
 from labkit.experiment import Experiment
 from labkit.launch import limits
-from labkit.views.notebook import show
+from labkit.views.notebook import shell, show
 
-# Without PSS and USS these lessons would be false.
+# These lessons would be false without USS, and their forked workers without PSS.
 _NEED_SHARING = ("reading-memory", "one-copy", "sharing-a-machine")
 _SWEEP_OPTIONS = ("repeats", "out", "progress")
 SMALL = 10_000  # Experiments with fewer samples are about who read which, and are never scaled.
 
 
-def lesson(name: str) -> "Lesson":
+Needs = Literal["fork", "Linux"] | None
+
+
+def lesson(name: str | int) -> "Lesson":
+    """The helper of a lesson, by its name or number. In a notebook it also adds `%%dataset`."""
+    if shell():
+        labkit.load_ipython_extension(shell())
     return Lesson(lesson_name(name))
 
 
@@ -46,6 +53,8 @@ class Lesson:
         self.name = name
         self.measured: dict[str, Results] = {}  # The steps that ran here, by name.
         self._pilots: dict[Experiment, Results] = {}
+        self._predictions: dict[tuple[str, ...], Prediction] = {}
+        self._busy_in_cell: int | None = None
         try:
             self.scale = float(os.environ.get("LABKIT_SCALE") or 1)
         except ValueError:
@@ -60,16 +69,23 @@ class Lesson:
             return recordings.recorded(self.name).runs[0].meta["machine"]["cores"]
         return host.system.cores()
 
-    def run(self, experiment: Experiment, *, step: str | None = None, **changes: Any) -> Results:
-        """`step` names the recording, here and below."""
+    def run(
+        self,
+        experiment: Experiment,
+        *,
+        step: str | None = None,
+        needs: Needs = None,
+        **changes: Any,
+    ) -> Results:
+        """`step` names the recording, which is shown where the machine lacks what a step `needs`."""
         one = experiment.replace(**changes)
-        return self._step(step, Request([one]), lambda: labkit.run(self._sized(one)))
+        return self._step(step, Request([one]), lambda: labkit.run(self._sized(one)), needs)
 
     def sweep(self, experiment: Experiment, *, step: str | None = None, **values: Any) -> Results:
         return self._step(
             step,
             _swept(experiment, values),
-            lambda: labkit.sweep(self._sized(experiment), **values),
+            lambda: labkit.sweep(self._sized(experiment, "ranks" in values), **values),
         )
 
     def run_together(
@@ -87,7 +103,7 @@ class Lesson:
         *others: str,
         step: str | None = None,
         shared_mib: float = 0,
-        needs: Literal["fork", "Linux"] | None = None,
+        needs: Needs = None,
         stop_if_silent: bool = False,
     ) -> Results:
         """Watch `python script`. `others` are the files that it imports.
@@ -97,11 +113,9 @@ class Lesson:
 
         def measure() -> Results:
             limits.check_shared_memory(shared_mib)
-            if needs not in (None, host.system.name, *host.system.start_methods()):
-                raise Unavailable(f"This script needs {needs}, and this is {host.system.name}.")
             return launchers.watch(script, seconds=300, stop_if_silent=stop_if_silent)
 
-        return self._step(step, Request(files=(script, *others)), measure)
+        return self._step(step, Request(files=(script, *others)), measure, needs)
 
     def forecast(self, experiment: Experiment, *, step: str | None = None) -> Forecast:
         numbers = itertools.count(1)
@@ -128,15 +142,25 @@ class Lesson:
         return found
 
     def explorer(self, experiment: Experiment, **options: Any) -> Any:
-        return labkit.explorer(adapt(experiment), **options) if "IPython" in sys.modules else None
+        """Where the lesson's start method is missing, or is fork without PSS, it begins with spawn."""
+        method = experiment.start_method
+        if method not in (None, *host.system.start_methods()) or _forks_unseen(experiment):
+            experiment = experiment.replace(start_method="spawn")
+        if not shell():
+            return None
+        return labkit.explorer(adapt(experiment, ranks_may_change=True), **options)
 
     def predict(self, question: str, answers: dict[str, float]) -> Prediction:
-        """Ask for a prediction. Each answer comes with the largest value that it stands for."""
-        return Prediction(question, answers)
+        """Ask for a prediction. Each answer comes with the largest value that it stands for.
+
+        A click makes its cell the active one, so Shift+Enter runs it again. The choice is kept.
+        """
+        return self._predictions.setdefault((question, *answers), Prediction(question, answers))
 
     def check(self, exercise: str, answer: Any) -> Verdict:
         """Run an answer for real, and show it beside the target."""
-        return checks.check(exercise, answer)
+        with _working("Checking your answer"):
+            return checks.check(exercise, answer)
 
     def say(self, text: str) -> None:
         """Show a sentence that was computed from a measurement."""
@@ -146,16 +170,29 @@ class Lesson:
         """Save this lesson's runs in one zip file."""
         recordings.record(sum(self.measured.values(), Results()), Path(file))
 
-    def _sized(self, experiment: Experiment) -> Experiment:
+    def _sized(self, experiment: Experiment, ranks_may_change: bool = False) -> Experiment:
         scale = self.scale if experiment.samples >= SMALL else 1
-        return adapt(experiment).replace(samples=max(1, round(experiment.samples * scale)))
+        return adapt(experiment, ranks_may_change).replace(
+            samples=max(1, round(experiment.samples * scale))
+        )
 
-    def _step(self, step: str | None, request: Request, measure: Callable[[], Results]) -> Results:
-        if (reason := self._why_recorded()) and (found := self._recorded(step, request, reason)):
+    def _step(
+        self,
+        step: str | None,
+        request: Request,
+        measure: Callable[[], Results],
+        needs: Needs = None,
+    ) -> Results:
+        reason = self._why_recorded()
+        if self.name in _NEED_SHARING and any(map(_forks_unseen, request.experiments)):
+            reason = reason or f"Forked workers need PSS, and {host.system.memory_gaps()['pss']}."
+        if reason and (found := self._recorded(step, request, reason)):
             return found
         digest = request.digest()
         try:
-            with warnings.catch_warnings():
+            if needs not in (None, host.system.name, *host.system.start_methods()):
+                raise Unavailable(f"This step needs {needs}, and this is {host.system.name}.")
+            with warnings.catch_warnings(), _working(request.doing()):
                 warnings.simplefilter("ignore", RunWarning)  # Results show it when displayed.
                 results = measure()
         except Unavailable as error:
@@ -166,19 +203,29 @@ class Lesson:
         self.measured[step] = results
         for run in results.runs:
             run.meta["step"], run.meta["step_digest"] = step, digest
-        if results.summary["busy"].any():
-            text = (
-                "The machine was busy with other work, so trust the counts here and not the times."
+        return self._told_if_busy(results)
+
+    def _told_if_busy(self, results: Results) -> Results:
+        """Once in a cell, in place of the notes on the results and their pictures."""
+        if not results.summary["busy"].any():
+            return results
+        cell = getattr(shell(), "execution_count", 0)
+        if cell != self._busy_in_cell:
+            show(
+                "The machine was busy with other work, so trust the counts and not the times.",
+                "note",
             )
-            show(text, "note")
-        return results
+        self._busy_in_cell = cell
+        for run in results.runs:
+            run.meta["told_busy"] = True
+        return Results(results.runs)
 
     def _why_recorded(self) -> str | None:
         """Why the whole lesson runs on its recording, if it does."""
         if os.environ.get("LABKIT_RECORDED", "0") not in ("", "0"):
             return "LABKIT_RECORDED is set."
-        if self.name in _NEED_SHARING and (gaps := host.system.memory_gaps()):
-            return f"This lesson needs PSS, and {gaps['pss']}."
+        if self.name in _NEED_SHARING and "uss" in (gaps := host.system.memory_gaps()):
+            return f"This lesson needs USS, and {gaps['uss']}."
         return None
 
     def _recorded(self, step: str | None, request: Request, reason: str) -> Results | None:
@@ -188,6 +235,20 @@ class Lesson:
                 _label(found, reason)
                 return found
         return None
+
+
+@contextlib.contextmanager
+def _working(doing: str) -> Iterator[None]:
+    try:
+        with progress.shown(doing):
+            yield
+    except KeyboardInterrupt:
+        raise Interrupted from None
+
+
+def _forks_unseen(e: Experiment) -> bool:
+    """Whether it forks workers on a system that cannot say what they share."""
+    return e.start_method == "fork" and e.num_workers > 0 and "pss" in host.system.memory_gaps()
 
 
 def _swept(experiment: Experiment, values: dict[str, Any]) -> Request:

@@ -30,7 +30,7 @@ from labkit.text import counted, nearest
 FOLDER = Path(__file__).with_name("recorded")
 
 
-def recorded(name: str, variant: str = "cpu", step: str | None = None) -> Results:
+def recorded(name: str | int, variant: str = "cpu", step: str | None = None) -> Results:
     """The runs of a lesson, such as "start-methods", or of one of its steps.
 
     `variant` is "cpu" (a machine without a GPU), "gpu" (one with a GPU) or "cuda-build" (torch's
@@ -84,6 +84,11 @@ class Request:
                     return f"it has {name}={was!r}, and this has {now!r}"
         return None
 
+    def doing(self) -> str:
+        if self.files:
+            return f"Watching {self.files[0]}"
+        return f"Running {counted(len(self.experiments), 'job')}{' at once' * self.together}"
+
     def digest(self) -> str | None:
         """Of the files' texts, whatever their line ends and the space around them."""
         files = [*map(Path, self.files), *map(limits.dataset_file, self.experiments)]
@@ -107,6 +112,7 @@ def record(results: Results, file: Path) -> None:
                 without_paths(json.dumps([run.meta, run.events, run.memory, run.output]))
             )
             parts[0]["recorded"] = True
+            parts[0].pop("told_busy", None)
             for event in parts[1] if run.meta["settings"].get("samples", 0) >= 1000 else ():
                 event.pop("ids", None)  # They would be most of the file, and no lesson shows them.
             folders.write(Run(*parts), Path(folder))

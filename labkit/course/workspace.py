@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -12,20 +11,17 @@ from pathlib import Path
 from labkit import host
 from labkit.course import LESSONS
 from labkit.errors import (
-    AlreadyExists,
     MissingPackage,
 )
-from labkit.views import html
+from labkit.host.files import check_writable
+from labkit.views.lessons import NOTEBOOKS
 
 _HERE = Path(__file__).parent
-# In a wheel the notebooks are inside the package. In a checkout they are beside it.
-NOTEBOOKS = (
-    _HERE / "notebooks" if (_HERE / "notebooks").is_dir() else _HERE.parents[1] / "notebooks"
-)
 
 
 def copy_lessons(folder: Path) -> None:
     """Copy what is not there yet. A learner's files are never overwritten."""
+    check_writable(folder)
     patterns = ("*.ipynb", "*.md", "solutions/*.ipynb")
     for source in (file for pattern in patterns for file in NOTEBOOKS.glob(pattern)):
         target = folder / source.relative_to(NOTEBOOKS)
@@ -67,25 +63,9 @@ def open_lab(folder: Path, options: list[str]) -> None:
 
 def write_handout(file: Path) -> None:
     _need("nbconvert")
-    from nbconvert import HTMLExporter
-    from nbconvert.filters import markdown2html
-    from pygments.formatters import HtmlFormatter
+    from labkit.course import handout
 
-    if file.exists() and b"<title>labkit handout" not in file.read_bytes()[:200]:
-        raise AlreadyExists(f"{file} exists and is not a labkit handout. Give another name.")
-    exporter = HTMLExporter(template_name="basic")
-    pages = {"summary": markdown2html((NOTEBOOKS / "summary.md").read_text(encoding="utf-8"))}
-    for stem in LESSONS.values():
-        pages[stem] = exporter.from_filename(str(NOTEBOOKS / "solutions" / f"{stem}.ipynb"))[0]
-    titles = {name: re.findall(r"<h1[^>]*>(.*?)<a", text)[0] for name, text in pages.items()}
-    link = re.compile(r'href="(?:\.\./)?(\w+)\.(?:ipynb|md)"')
-    page = html.render(
-        "handout",
-        code_style=HtmlFormatter().get_style_defs(".highlight"),
-        titles=titles,
-        pages={name: link.sub(r'href="#\1"', text) for name, text in pages.items()},
-    )
-    file.write_text(page, encoding="utf-8")
+    handout.write(file)
 
 
 def _need(module: str) -> None:

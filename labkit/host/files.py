@@ -4,7 +4,26 @@ import os
 import secrets
 from pathlib import Path
 
+from labkit.errors import NotFound, NotWritable
+
 StrPath = str | os.PathLike[str]
+
+
+def to_write(file: StrPath) -> Path:
+    """A path that the user gave for a new file."""
+    path = Path(file).expanduser()
+    if not path.parent.is_dir():
+        raise NotFound(f"The folder {path.parent} does not exist. Make it, or give another place.")
+    check_writable(path.parent)
+    return path
+
+
+def check_writable(folder: Path) -> None:
+    """A folder, or the nearest one above it if it is still to be made."""
+    place = next(one for one in (folder.absolute(), *folder.absolute().parents) if one.exists())
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        why = "is read-only for you" if place.is_dir() else "is a file"
+        raise NotWritable(f"{place} {why}. Give a folder that you can write to.")
 
 
 def write_text(file: Path, text: str) -> None:

@@ -21,7 +21,9 @@ def produce(e: Experiment, queues: list[Any], finished: Any) -> None:
             queue.put(len(loader) // len(queues))
         for step, batch in enumerate(loader):
             rank = step % len(queues)
-            if e.moves_batches == "producer":
+            if e.moves_batches == "producer" and e.dataset == "photos":
+                batch = [gpu.move(part, rank % devices) for part in batch]
+            elif e.moves_batches == "producer":
                 batch["tokens"] = gpu.move(batch["tokens"], rank % devices)
             queues[rank].put(batch)
     finished.wait()  # A tensor in a queue is only a handle to this process's memory.
@@ -39,11 +41,12 @@ class Inbox(IterableDataset):
 
 
 class AsItIs:
-    lists_sample_ids = True
+    def __init__(self, lists_sample_ids: bool = True) -> None:
+        self.lists_sample_ids = lists_sample_ids
 
     def __call__(self, batch: Any) -> Any:
         return batch
 
 
-def read(queue: Any) -> DataLoader:
-    return DataLoader(Inbox(queue), batch_size=None, collate_fn=AsItIs())
+def read(queue: Any, lists_sample_ids: bool = True) -> DataLoader:
+    return DataLoader(Inbox(queue), batch_size=None, collate_fn=AsItIs(lists_sample_ids))

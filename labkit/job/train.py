@@ -60,7 +60,9 @@ def without_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
 
 
 def loader_of(rank: int, e: Experiment, queues: list[Any]) -> Any:
-    return producer.read(queues[rank]) if queues else loading.make_loader(e, rank, e.world_size)
+    if queues:
+        return producer.read(queues[rank], lists_sample_ids=e.dataset != "photos")
+    return loading.make_loader(e, rank, e.world_size)
 
 
 def with_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:

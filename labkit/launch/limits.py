@@ -50,16 +50,24 @@ def budget() -> tuple[float, str]:
     return free - RESERVE_MIB, f"what is free of {limit}"
 
 
+def _method(e: Experiment) -> str:
+    chosen = e.start_method or {"spawn": "spawn", "warm": "fork"}.get(e.launcher)
+    return chosen or host.system.start_methods()[0]
+
+
+def workers_import(e: Experiment) -> bool:
+    """Whether each worker imports torch for itself."""
+    return _method(e) == "spawn" or (_method(e) == "forkserver" and not e.preload_torch)
+
+
 def estimate_mib(experiment: Experiment) -> float:
     """A low estimate of a job's total memory, from its settings alone."""
     e = experiment
     loaders = 1 if e.feed == "producer" else e.world_size
-    method = e.start_method or {"spawn": "spawn", "warm": "fork"}.get(e.launcher)
-    method = method or host.system.start_methods()[0]
+    method = _method(e)
     data = e.samples * _SAMPLE_BYTES.get(e.dataset, 0) / host.MIB
-    imports = method == "spawn" or (method == "forkserver" and not e.preload_torch)
     copied = {"dicts": 0.7, "strings": 0.7, "arrays": 0.1} if method == "fork" else {"tensor": 0}
-    worker = (140 if imports else 10) + data * copied.get(e.dataset, method != "fork")
+    worker = (140 if workers_import(e) else 10) + data * copied.get(e.dataset, method != "fork")
     model = 3 * 4 * e.model_width**2 / host.MIB
     rank = (50 if e.launcher == "warm" else 200) + model
     indices = e.samples * 40 / host.MIB * (e.dataset != "stream")

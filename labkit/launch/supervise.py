@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ from labkit.records.run import Meta, Purpose, Run, Status, new_run_id
 BOOT = Path(labkit.__file__).with_name("probe") / "boot"
 ANSWER_S = 60  # A script that exits this soon after a signal to stop was stopped by it.
 KEEPER_GONE = "the process that labkit started to hold the run ended early"
+INTERRUPTED = "The run was interrupted."
+follower: ContextVar[Callable[[Run], None]] = ContextVar("follower", default=lambda _: None)
+"""A new `Control`'s `on_update`, so that a caller can follow runs that other code starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +59,7 @@ class Control:
     """Lets another thread, or a signal handler, follow a run and stop it."""
 
     cancel: threading.Event = field(default_factory=threading.Event)
-    on_update: Callable[[Run], None] = lambda _: None
+    on_update: Callable[[Run], None] = field(default_factory=follower.get)
     signals: list[int] = field(default_factory=list)
     """Signals that wait to be passed on to the job."""
     interrupted: bool = False
@@ -207,7 +211,7 @@ class _Session:
                 self.control.asked_to_stop = True
                 self._note_stop()
         if self.interrupts:
-            self._end("cancelled", "The run was interrupted.", now=self.interrupts > 1)
+            self._end("cancelled", INTERRUPTED, now=self.interrupts > 1)
         elif self.ending is not None or "code" in self.mailbox.news:
             return
         elif self.control.cancel.is_set():

@@ -1,17 +1,10 @@
 """Pictures of `Results`. Each function takes `ax=` and returns the Axes."""
 
-from labkit.plot.comparisons import (
-    compare,
-    gpu_per_workers,
-    memory_per_worker,
-    room,
-    speed,
-    startup_time,
-    throughput,
-)
+from labkit.plot.comparisons import compare, room, throughput
 from labkit.plot.memory import job_memory, memory_over_time, stages
 from labkit.plot.processes import gpu_processes, samples, timeline
 from labkit.plot.style import png
+from labkit.plot.sweeps import gpu_per_workers, memory_per_worker, speed, startup_time
 from labkit.plot.waiting import steps, tuning
 
 __all__ = [

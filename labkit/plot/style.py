@@ -1,16 +1,24 @@
 """One look for every picture: colours, type sizes, and the labels that keep a figure honest."""
 
 import io
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
+from labkit.analysis.labels import number
 from labkit.analysis.results import Results
-from labkit.text import counted
+from labkit.analysis.tables.columns import MEASURES
+from labkit.analysis.tables.summary import BUSY_NOTE
+from labkit.errors import InvalidValue
+from labkit.text import counted, nearest
 
 # The Okabe-Ito palette, which stays distinct under colour blindness. Blue, vermilion and green
 # belong to the start methods, and mean nothing else.
@@ -24,7 +32,7 @@ NAMES = {
     "first_batch_s": "Time to first batch (s)",
     "later_first_batch_s": "Time to first batch, later epochs (s)",
     "shutdown_s": "Time to stop the workers (s)",
-    "pickle_bytes": "Pickle per worker (bytes)",
+    "pickle_bytes": "Pickle per worker",
     "worker_uss_mib": "Private memory per worker, USS (MiB)",
     "worker_pss_mib": "PSS per worker (MiB)",
     "worker_rss_mib": "RSS per worker (MiB)",
@@ -58,10 +66,16 @@ def axes(ax: Axes | None, height: float = SIZE[1]) -> Axes:
 
 def png(draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE) -> bytes:
     """A picture drawn on a private Figure. Unlike pyplot, that is safe in a thread."""
+    return described_png(draw, results, size)[0]
+
+
+def described_png(
+    draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE
+) -> tuple[bytes, str]:
     figure, buffer = Figure(figsize=size, layout="constrained"), io.BytesIO()
     draw(results, ax=figure.add_subplot())
     figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue()
+    return buffer.getvalue(), words(figure)
 
 
 def plain(text: object) -> str:
@@ -78,7 +92,7 @@ def finish(ax: Axes, results: Results, title: str, x: str, y: str = "", *, shows
     changed = any(word in shows for word in ("pss", "rss", "rank"))
     if changed and (summary["launcher"] == "warm").any():
         remarks.append("Warm launcher: rank memory, RSS and PSS differ from a cold start.")
-    if shows.endswith("_s") and summary["busy"].any():
+    if shows.endswith("_s") and any(BUSY_NOTE in text for text in summary["notes"].dropna()):
         remarks.append("The machine was busy with other work.")
     if unfinished := int((summary["status"] != "ok").sum()):
         remarks.append(f"{counted(unfinished, 'run')} did not finish.")
@@ -120,3 +134,44 @@ def process_name(row: Any) -> str:
     if row.role == "worker":
         return f"worker {row.worker} of {rank or 'producer'}"
     return rank if row.role == "rank" else row.role
+
+
+def measured(results: Results, column: str) -> pd.DataFrame:
+    """The summary's rows that have this figure, and whose figure holds."""
+    if column not in MEASURES:
+        raise InvalidValue(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
+    summary = results.summary
+    # A watched script is often stopped on purpose, and its figures hold up to there.
+    stopped = summary["command"].notna() & summary["status"].isin(["timeout", "cancelled"])
+    return summary[((summary["status"] == "ok") | stopped) & summary[column].notna()]
+
+
+def words(figure: Figure) -> str:
+    """What a picture shows, for a reader who cannot see it."""
+    sentences = []
+    for ax in figure.findobj(Axes):
+        if not ax.axison:
+            continue
+        x, y = (" ".join(name.split()) for name in (ax.get_xlabel(), ax.get_ylabel()))
+        sentences += [ax.get_title("left"), " against ".join(filter(None, [y, x]))]
+        values = [text.get_text() for text in ax.texts if text.get_text()]
+        names = [one.get_text() for one in (ax.get_xticklabels() if y else ax.get_yticklabels())]
+        if not (x and y):  # Bars. Their names stand along one axis, and their values beside them.
+            if len(values) >= len(names) and all(re.search(r"\d", v) for v in values[: len(names)]):
+                names = [f"{name}: {value}" for name, value in zip(names, values, strict=False)]
+                values = values[len(names) :]
+            sentences.append("; ".join(names))
+        lines = {}
+        for line, label in zip(*ax.get_legend_handles_labels(), strict=True):
+            line = line[0] if isinstance(line, ErrorbarContainer) else line
+            if isinstance(line, Line2D) and len(
+                ys := np.asarray(line.get_ydata(), float)
+            ) > 2 - bool(ax.containers):
+                lines[label] = (
+                    f"{label} goes from {number(float(ys[0]))} to {number(float(ys[-1]))}"
+                )
+        if legend := ax.get_legend():
+            labels = [text.get_text() for text in legend.get_texts()]
+            sentences.append("Shown: " + "; ".join(lines.get(label, label) for label in labels))
+        sentences += values
+    return " ".join(f"{' '.join(one.split()).rstrip('.')}." for one in sentences if one)

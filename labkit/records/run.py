@@ -70,6 +70,7 @@ class Meta(Purpose):
     # Added by a lesson.
     recorded: NotRequired[bool]
     step: NotRequired[str]
+    told_busy: NotRequired[bool]
     step_digest: NotRequired[str | None]
 
 

@@ -1,6 +1,8 @@
 """Fills the templates. Jinja escapes every value, so a user's text stays text."""
 
+import base64
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jinja2
@@ -38,6 +40,18 @@ def notice(text: str, tone: Tone) -> str:
 
 def pre(text: str) -> str:
     return _part("pre", text)
+
+
+def tree(text: str) -> str:
+    return _part("tree", text)
+
+
+def picture(draw: Callable[..., Any], results: Any, *size: tuple[float, float]) -> tuple[str, str]:
+    """A picture in base 64, and its alt text."""
+    from labkit.plot.style import described_png  # Most views need no matplotlib.
+
+    data, words = described_png(draw, results, *size)
+    return base64.b64encode(data).decode(), words
 
 
 def error(text: str) -> str:

@@ -1,12 +1,22 @@
 """Shows a sentence from the middle of a cell."""
 
 import sys
+from typing import Any
 
 from labkit.views import html
 
 
+def shell() -> Any:
+    """IPython, if this code runs in it."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def in_kernel() -> bool:
+    return hasattr(shell(), "kernel")
+
+
 def show(text: str, tone: html.Tone) -> None:
-    if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+    if shell():
         from IPython.display import publish_display_data
 
         publish_display_data({"text/plain": text, "text/html": html.notice(text, tone)})

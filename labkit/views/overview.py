@@ -7,6 +7,7 @@ import pandas as pd
 from labkit.analysis.labels import number
 from labkit.analysis.results import Results
 from labkit.analysis.tables.rows import Memory, Process
+from labkit.records.run import Run
 from labkit.views import html
 
 FIGURES = (
@@ -48,15 +49,15 @@ def tree(run: Results, *, live: bool = False) -> str:
         measured = [process for process in processes if process.sizes.rss_mib is not None]
         processes = [process for process in processes if process.in_total] or measured
     known = {(process.host, process.pid) for process in processes}
-    lines = [f"{'process':<34}{'PID':>8}{'RSS':>8}{'PSS':>8}{'USS':>8}  (MiB)"]
+    lines = [f"{'process (MiB)':<22}{'PID':>8}{'RSS':>7}{'PSS':>7}{'USS':>7}"]
 
     def add(process: Process, lead: str, below: str) -> None:
         name: str = process.role
         if process.role in ("rank", "worker"):
             name += f" {getattr(process, process.role)}"
         sizes = (process.sizes.rss_mib, process.sizes.pss_mib, process.sizes.uss_mib)
-        figures = "".join(f"{'–' if size is None else f'{size:,.0f}':>8}" for size in sizes)
-        lines.append(f"{lead + name:<34}{process.pid:>8}{figures}")
+        figures = "".join(f"{'–' if size is None else f'{size:,.0f}':>7}" for size in sizes)
+        lines.append(f"{lead + name:<22}{process.pid:>8}{figures}")
         children = [p for p in processes if (p.host, p.parent_pid) == (process.host, process.pid)]
         children.sort(key=lambda p: (p.role == "helper", p.rank or 0, p.worker or 0))
         for child in children:
@@ -69,6 +70,10 @@ def tree(run: Results, *, live: bool = False) -> str:
     if len(lines) > 2 * MOST_ROWS:
         lines[2 * MOST_ROWS :] = [f"... and {len(lines) - 2 * MOST_ROWS} more in .processes"]
     return "\n".join(lines) if processes else ""
+
+
+def live_tree(run: Run) -> str:
+    return tree(Results([Run(run.meta, run.events[:], run.memory[-1:])]), live=True)
 
 
 def errors(results: Results) -> list[str]:
@@ -91,14 +96,18 @@ def as_text(results: Results) -> str:
     )
 
 
-def as_html(results: Results, *, with_tree: bool = True) -> str:
+def as_html(results: Results, *, with_tree: bool = True, explained: Results | None = None) -> str:
+    """Errors, gaps and notes are those of `explained`, which is all the runs by default."""
     if not len(results):
         return "No runs yet."
+    explained = results if explained is None else explained
+    head, end, body = (
+        overview(results).to_html(index=False, border=0, max_rows=MOST_ROWS).partition("</thead>")
+    )
     return html.render(
         "overview",
-        table=overview(results),
-        most_rows=MOST_ROWS,
+        table=head.replace("_", "_<wbr>") + end + body,  # In a narrow window, a name may wrap.
         tree=tree(results) if len(results) == 1 and with_tree else "",
-        errors=errors(results),
-        notes=gaps(results) + results.notes,
+        errors=errors(explained),
+        notes=gaps(explained) + explained.notes if len(explained) else [],
     )

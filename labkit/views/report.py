@@ -1,10 +1,8 @@
 """The report on a run, or on two runs as before and after: text, notebook HTML, or one file."""
 
-import base64
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -20,21 +18,29 @@ from labkit.errors import (
     AlreadyExists,
     InvalidValue,
 )
-from labkit.host.files import StrPath, write_text
+from labkit.host.files import StrPath, to_write, write_text
 from labkit.text import counted
-from labkit.views import html, overview
+from labkit.views import html, lessons, overview
 
-_FIGURES = (
-    "first_batch_s",
-    "later_first_batch_s",
-    "worker_uss_mib",
-    "total_pss_mib",
-    "queued_mib",
-    "peak_mib",
-    "samples_per_s",
-    "wait_share",
-)
-_FIGURES_WITH_GPU = (*_FIGURES, "cuda_processes", "gpu_mib", "gpu_busy_share")
+_FIGURES = {
+    "ranks": "Ranks",
+    "num_workers": "Workers per rank",
+    "start_method_used": "Workers started by",
+    "first_batch_s": "Wait for the first batch (s)",
+    "later_first_batch_s": "The same in later epochs (s)",
+    "worker_uss_mib": "Private memory per worker (MiB)",
+    "total_pss_mib": "Memory of the job (MiB)",
+    "total_uss_mib": "Private memory of the job (MiB)",
+    "queued_mib": "Queued batches (MiB)",
+    "peak_mib": "Peak memory of the job (MiB)",
+    "samples_per_s": "Samples read per second",
+    "wait_share": "Time spent waiting for data",
+}
+_GPU_FIGURES = {
+    "cuda_processes": "Processes on the GPUs",
+    "gpu_mib": "GPU memory (MiB)",
+    "gpu_busy_share": "Time the GPU was busy",
+}
 
 
 class Report:
@@ -49,10 +55,12 @@ class Report:
 
     def save(self, file: StrPath) -> None:
         """Write one HTML file that needs nothing else, pictures included."""
-        path = Path(file)
+        path = to_write(file)
         if path.exists() and b"<title>labkit report" not in path.read_bytes()[:200]:
             raise AlreadyExists(f"{file} exists and is not a labkit report. Give another name.")
-        write_text(path, html.render("page", body=self._html(opened=True)))
+        write_text(
+            path, html.render("page", body=self._html(opened=True), lessons=self._lessons(True))
+        )
 
     def __repr__(self) -> str:
         if len(self.results) > 2:
@@ -66,14 +74,14 @@ class Report:
         parts += [overview.tree(self.latest)] if self.latest.epochs.empty else []
         parts += [*self._remarks(), *(change.text for change in self._changes())]
         parts += map(_finding_text, self.latest.rows(Finding))
-        return "\n\n".join(filter(None, [*parts, "\n".join(self._notes())]))
+        return "\n\n".join(filter(None, [*parts, self._next_step(), "\n".join(self._notes())]))
 
     def _repr_html_(self) -> str:
         return self._html(opened=False)
 
     def _html(self, opened: bool) -> str:
         if len(self.results) > 2:
-            return overview.as_html(self.results) + self._sweep_html()
+            return overview.as_html(self.results) + self._sweep_html(opened)
         titles = ["Before: ", "After: "] if len(self.results) == 2 else [""]
         return html.render(
             "report",
@@ -83,6 +91,8 @@ class Report:
             figures=self._figures(),
             changes=self._changes(),
             findings=self.latest.rows(Finding),
+            lessons=self._lessons(opened),
+            next_step=self._next_step(),
             notes=self._notes(),
             runs=[
                 (title, overview.tree(run), _encoded(_pictures(run), run))
@@ -91,14 +101,19 @@ class Report:
             opened=opened,
         )
 
-    def _sweep_html(self) -> str:
+    def _sweep_html(self, opened: bool) -> str:
         varying = self.results.varying()
         pictures: list[Callable[..., Any]] = [plot.memory_per_worker, plot.startup_time, plot.speed]
         watched = self.results.summary["command"].notna().all()
         pictures += (
             [plot.room] if "host" in varying or ("source" in varying and not watched) else []
         )
-        return html.render("sweep", pictures=_encoded(pictures, self.results), runs=self._each())
+        return html.render(
+            "sweep",
+            pictures=_encoded(pictures, self.results),
+            runs=self._each(),
+            lessons=self._lessons(opened),
+        )
 
     def _each(self) -> list[tuple[str, str, list[Finding]]]:
         """Each run's name, verdict and findings. An experiment with nothing to say has no verdict."""
@@ -119,7 +134,7 @@ class Report:
         status = "The exit code was 0." if row["status"] == "ok" else f"Status: {row['status']}."
         judged = self.latest.judged()
         if not judged or judged.evidence.trace.finished:
-            status = f"Status: {row['status']}."
+            status = "It ran to its end." if row["status"] == "ok" else status
         return f"{name}: {_answer(self.latest)}." + ("" if self._asked() else f" {status}")
 
     def _asked(self) -> bool:
@@ -154,11 +169,30 @@ class Report:
 
     def _figures(self) -> pd.DataFrame:
         summary = self.results.summary
-        wanted = _FIGURES_WITH_GPU if summary["cuda_processes"].gt(0).any() else _FIGURES
-        wanted = tuple(map(self.results.nearest_figure, wanted))
-        table = summary[["ranks", "num_workers", "start_method_used", *wanted]].astype(object).T
+        names = _FIGURES | (_GPU_FIGURES if summary["cuda_processes"].gt(0).any() else {})
+        total = self.results.nearest_figure("total_pss_mib")
+        wanted = [name for name in names if name == total or not name.startswith("total_")]
+        table = summary[wanted].astype(object).T.dropna(how="all")
         table.columns = pd.Index(["before", "after"][: len(summary)])
-        return table.dropna(how="all").map(number)
+        shares = table.index.str.endswith("_share")
+        table[shares] = table[shares].map("{:.0%}".format, na_action="ignore")
+        return table.map(number).rename(index=names)
+
+    def _lessons(self, in_page: bool) -> dict[str, lessons.About]:
+        runs = self.results if len(self.results) > 2 else self.latest
+        return {one.lesson: lessons.about(one.lesson, in_page) for one in runs.rows(Finding)}
+
+    def _next_step(self) -> str:
+        if not self.latest.runs[0].watched:
+            return ""
+        if (self.latest.findings["severity"] == "problem").any():
+            return (
+                "Next: make the first fix and watch the script again. To see whether it worked, give "
+                "both runs to `labkit report`."
+            )
+        if self.latest.epochs.empty:
+            return "Next: watch it for long enough to read batches from a torch DataLoader."
+        return "Next: `labkit tune` with the same command tries other loader settings, and measures the gain."
 
     def _changes(self) -> list[verdict.Change]:
         both = [judged for run in self.results if (judged := run.judged())]
@@ -205,11 +239,8 @@ def _pictures(run: Results) -> list[Callable[..., Any]]:
     return [picture for picture, table in tables.items() if len(table)]
 
 
-def _encoded(pictures: list[Callable[..., Any]], results: Results) -> dict[str, str]:
-    return {
-        picture.__name__.replace("_", " "): base64.b64encode(plot.png(picture, results)).decode()
-        for picture in pictures
-    }
+def _encoded(pictures: list[Callable[..., Any]], results: Results) -> list[tuple[str, str]]:
+    return [html.picture(picture, results) for picture in pictures]
 
 
 def _finding_text(finding: Finding) -> str:

@@ -1,6 +1,5 @@
 """A tuning as text and as HTML: the answer first, then the evidence and what to know."""
 
-import base64
 from collections.abc import Iterator
 
 import pandas as pd
@@ -45,7 +44,7 @@ class Tuning(Outcome):
             evidence=" ".join(evidence),
             table=self._table(),
             remarks=list(self._remarks()),
-            pictures={"tuning": base64.b64encode(plot.png(plot.tuning, self)).decode()},
+            pictures=[html.picture(plot.tuning, self)],
         )
 
     def _answer(self) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """One control per setting of `Experiment`, made from the setting's own description."""
 
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ def control(name: str, value: Any) -> Any:
         "tooltip" if made.has_trait("tooltip") else "description_tooltip",
         setting.metadata["doc"],
     )
+    if isinstance(made, widgets.Dropdown) and made.has_trait("description_allow_html"):
+        # ipywidgets 8 drops the tooltip of a dropdown that has a description.
+        made.description_allow_html = True
+        made.description = f'<span title="{escape(setting.metadata["doc"])}">{name}</span>'
     made.add_class(f"labkit-{name}")
     return made
 

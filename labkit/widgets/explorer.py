@@ -1,6 +1,8 @@
 """The explorer: pick settings, run, and watch the runs collect in the plots."""
 
 import contextlib
+import functools
+import inspect
 import threading
 import time
 import traceback
@@ -18,15 +20,18 @@ from labkit.experiment import Experiment, check_name, parse_several
 from labkit.host import machine
 from labkit.launch import warm
 from labkit.launch.supervise import Control
+from labkit.plot.sweeps import NUMBERS
 from labkit.records.run import Run
 from labkit.text import counted
-from labkit.views import html, overview
+from labkit.views import html, notebook, overview
 from labkit.widgets import keep_in_order
 from labkit.widgets.controls import Controls, look, row
 
 COMMON = ("num_workers", "start_method", "ranks", "launcher", "dataset", "samples")
 FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "sleep_s")
 Picture = Callable[..., Any]
+AUTOMATIC = "what varies"
+_working: list["Explorer"] = []  # At most one: two would spoil each other's measurements.
 
 
 def explorer(
@@ -37,7 +42,8 @@ def explorer(
 ) -> "Explorer":
     """The widget, for an experiment or your own DataLoader. Its runs are `.results`.
 
-    `show` names the settings that are not folded away.
+    `show` names the settings that are not folded away. If the same explorer is still at work, as when
+    its cell is run again, that one is returned.
     """
     for name in show:
         check_name(name)
@@ -47,6 +53,14 @@ def explorer(
     start = stack.enter_context(subject(experiment))
     if start.has_own_loader and show is COMMON:
         show = FOR_LOADERS
+    for busy in _working[:]:
+        if busy.began_with == (start, list(show)):
+            return busy
+        if notebook.in_kernel():  # Its own cell may be gone, and its Cancel button with it.
+            from IPython.display import display
+
+            notebook.show("This explorer is still at work. The new one is below it.", "note")
+            display(busy)
     if start.launcher == "warm" and host.system.can_warm:
         threading.Thread(target=warm.start, daemon=True).start()  # While the learner reads.
     made = Explorer(start, show, plots)
@@ -59,7 +73,7 @@ class Explorer(widgets.VBox):
         self, experiment: Experiment, show: Sequence[str], plots: Sequence[Picture]
     ) -> None:
         self.results = Results()
-        self.controls, self._first = Controls(experiment), experiment
+        self.controls, self.began_with = Controls(experiment), (experiment, list(show))
         self.sweep_workers = widgets.Text(value="0, 1, 2", **look("sweep workers"))
         self.sweep_methods = widgets.Text(
             value=", ".join(host.system.start_methods()), **look("sweep methods")
@@ -71,12 +85,11 @@ class Explorer(widgets.VBox):
             "Clear": widgets.Button(description="Clear"),
         }
         self.status, self.call, self.live, self.table = (widgets.HTML() for _ in range(4))
-        self.images = {
-            picture: widgets.Image(
-                layout={"display": "none", "width": "460px", "max_width": "100%"}
-            )
-            for picture in plots
-        }
+        self.images = {picture: widgets.HTML() for picture in plots}
+        self.x_axis = widgets.Dropdown(options=[AUTOMATIC, *NUMBERS], **look("x axis"))
+        self.x_axis.layout.display = None if any(map(_takes_x, plots)) else "none"
+        self.x_axis.observe(lambda _: self._show(self.results), "value")
+        self._showing = threading.RLock()
         self._control = Control()
         self._thread: threading.Thread | None = None
         self._drawn = 0.0
@@ -91,7 +104,7 @@ class Explorer(widgets.VBox):
         super().__init__(
             [
                 self.controls.view(show),
-                row([self.sweep_workers, self.sweep_methods]),
+                row([self.sweep_workers, self.sweep_methods, self.x_axis]),
                 row(list(self.buttons.values())),
                 self.status,
                 self.call,
@@ -115,6 +128,9 @@ class Explorer(widgets.VBox):
     def _start(self, sweeping: bool) -> None:
         if self.buttons["Run"].disabled:
             return
+        if _working:
+            self.status.value = "Another explorer is at work. Wait for it, or press its Cancel."
+            return
         try:
             experiment = self.controls.experiment()
             boxes = {"num_workers": self.sweep_workers, "start_method": self.sweep_methods}
@@ -125,7 +141,7 @@ class Explorer(widgets.VBox):
             return
         first, named = f"labkit.{experiment!r}", dict(axes)
         if experiment.has_own_loader:
-            was = vars(self._first)
+            was = vars(self.began_with[0])
             first, named = (
                 "loader",
                 {k: v for k, v in vars(experiment).items() if v != was[k]} | axes,
@@ -139,14 +155,18 @@ class Explorer(widgets.VBox):
 
     def _work(self, steps: Plan) -> None:
         done: list[Run] = []
+        running = (
+            f"Running {{}} of {len(steps)}… Cancel stops it. Interrupting the kernel does not."
+        )
 
         def add(run: Run) -> None:
             done.append(run)
-            self._show(self.results + Results([run]))
-            self.status.value = f"Running {min(len(done) + 1, len(steps))} of {len(steps)}…"
+            with self._showing:
+                self._show(self.results + Results([run]))
+            self.status.value = running.format(min(len(done) + 1, len(steps)))
 
         try:
-            self.status.value = f"Running 1 of {len(steps)}…"
+            self.status.value = running.format(1)
             execute(steps, None, self._control, on_run=add)
             good = sum(run.meta["status"] == "ok" for run in done)
             word = "Cancelled" if self._control.cancel.is_set() else "Done"
@@ -159,21 +179,37 @@ class Explorer(widgets.VBox):
             self._set_busy(False)
 
     def _set_busy(self, busy: bool) -> None:
+        _working[:] = [self] if busy else []
         for name, button in self.buttons.items():
             button.disabled = busy != (name == "Cancel")
 
     def _show_live(self, run: Run) -> None:
         if time.time() > self._drawn + 0.5:
-            now = Results([Run(run.meta, run.events, run.memory[-1:])])
             heading = f"Live, {time.time() - run.meta['began']:.0f} s after the launch:"
-            self.live.value = html.pre(f"{heading}\n{overview.tree(now, live=True)}")
+            self.live.value = html.tree(f"{heading}\n{overview.live_tree(run)}")
             self._drawn = time.time()
 
     def _show(self, results: Results) -> None:
-        self.results = results
-        self.live.value = html.pre(overview.tree(results[-1])) if len(results) else ""
-        table = overview.as_html(results, with_tree=False) if len(results) else ""
-        self.table.value = html.render("explorer_table", overview=table)
-        for picture, image in self.images.items():
-            image.value = plot.png(picture, results, (6.6, 4.4)) if len(results) else b""
-            image.layout.display = None if len(results) else "none"
+        """A cancelled run has its row in the table, and changes nothing else."""
+        with self._showing:
+            self.results = results
+            kept = sum((r for r in results if r.runs[0].meta["status"] != "cancelled"), Results())
+            self.live.value = html.tree(overview.tree(kept[-1])) if len(kept) else ""
+            table = overview.as_html(results, with_tree=False, explained=kept)
+            self.table.value = html.render("explorer_table", overview=table if len(results) else "")
+            for picture, image in self.images.items():
+                draw = functools.partial(
+                    picture, **{"x": self._x(kept)} if _takes_x(picture) else {}
+                )
+                drawn = [html.picture(draw, kept, (6.6, 4.4))] if len(kept) else []
+                image.value = html.render("explorer_picture", pictures=drawn)
+
+    def _x(self, results: Results) -> str:
+        """By itself it takes the number with the most values, and `num_workers` before others."""
+        if self.x_axis.value != AUTOMATIC:
+            return self.x_axis.value
+        return max(["num_workers", *NUMBERS], key=lambda name: results.summary[name].nunique())
+
+
+def _takes_x(picture: Picture) -> bool:
+    return "x" in inspect.signature(picture).parameters

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # 0. Start here
 #
-# > "I started one training script. Why do I see seven Python processes, and what does each cost?"
+# > "I started one training script. Why do I see so many Python processes, and what does each cost?"
 #
 # In this lesson you will:
 #
@@ -16,11 +16,15 @@
 #
 # `doctor` checks the machine. A "no" does not stop you: the line says what the course does instead.
 # You will meet its other terms as you go.
+#
+# The first cell of each lesson also sets up `lab` and the lesson's settings. After a restart, it is all
+# that an exercise or the explorer needs.
 
 # %%
 import labkit
 
 lab = labkit.lesson("start-here")
+experiment = labkit.Experiment(ranks=2, num_workers=2, samples=20_000, launcher="warm")
 labkit.doctor()
 
 # %% [markdown]
@@ -44,8 +48,8 @@ guess = lab.predict(
 guess
 
 # %% [markdown]
-# Pick an answer above. Then run the job. An `Experiment` holds its settings, and `lab.run` trains a
-# small real model with them.
+# Pick an answer above. Then run the job. The first cell put its settings in an `Experiment`, and
+# `lab.run` trains a small real model with them.
 #
 # `launcher="warm"` saves you time. It makes the ranks from a process that has already imported
 # torch. That changes some memory figures, and labkit marks those. A start without it is **cold**.
@@ -53,16 +57,17 @@ guess
 # The result's column `start_method_used` is explained further down.
 
 # %%
-experiment = labkit.Experiment(ranks=2, num_workers=2, samples=20_000, launcher="warm")
 first = lab.run(experiment, step="first")
 first
 
 # %%
-guess.compare((first.processes["role"] == "worker").sum(), "workers")
+counts = first.processes["role"].value_counts()
+guess.compare(counts["worker"], "workers")
+lab.say(f"Each of the {counts['rank']} ranks has a loader of its own, with its own workers.")
 
 # %% [markdown]
-# **That makes seven: 1 launcher, 2 ranks and 4 workers.** The tree shows who started whom. You may
-# also meet a small **helper** process, which Python starts to tidy up after the others.
+# The tree shows who started whom. You may also meet a **helper** process, which Python or torch starts to
+# tidy up after the others.
 #
 # **PID** is a process's number.
 
@@ -77,6 +82,8 @@ guess.compare((first.processes["role"] == "worker").sum(), "workers")
 # | **RSS** | All that the process has in RAM, shared or not. Process monitors such as `top` show this. |
 # | **USS** | Its **private** memory, shared with no other process. One more of them costs this. |
 # | **PSS** | Its USS, plus its fair part of what it shares. PSS adds up to the job's real cost. |
+#
+# macOS and Windows have no PSS. There, the sum of USS stands in: it is the least that the job costs.
 #
 # The warm launcher leaves the workers' USS true, but changes the other figures. Lesson 2 starts cold,
 # and measures a rank and a whole job.
@@ -172,7 +179,7 @@ explorer
 #
 # ## Key points
 #
-# - A job has `ranks × num_workers` workers.
+# - `num_workers` counts per rank. Beside the workers, a job has its ranks and a launcher.
 # - USS is what one more process costs. The sum of PSS is what the job costs.
 # - The start method sets both a worker's memory and the wait for the first batch.
 # - `lab.run` and `lab.sweep` are `labkit.run` and `labkit.sweep`, with one addition. If this
@@ -181,7 +188,7 @@ explorer
 #
 # ## When this does not hold
 #
-# Windows has no fork. macOS and Windows do not report PSS. Your seconds will differ from your
+# Windows has no fork, so its sweep is a recorded one. Your seconds will differ from your
 # neighbour's, so compare ratios.
 #
 # Next: [9. How many workers should I use?](09_how_many_workers.ipynb), which needs only this lesson,

@@ -19,6 +19,8 @@
 import labkit
 
 lab = labkit.lesson("start-methods")
+corpus = labkit.Experiment(dataset="arrays", samples=30_000, num_workers=3)
+one = corpus.replace(launcher="warm", ranks=1, num_workers=1, start_method="spawn")
 
 # %% [markdown]
 # ## Reproduce it
@@ -37,7 +39,6 @@ guess = lab.predict(
 guess
 
 # %%
-corpus = labkit.Experiment(dataset="arrays", samples=30_000, num_workers=3)
 alone = lab.run(corpus, launcher="python", label="one process", step="alone")
 ddp = lab.run(corpus, launcher="spawn", label="2 ranks from mp.spawn", step="ddp")
 guess.compare(ddp.value("first_batch_s") / alone.value("first_batch_s"), "times as long")
@@ -144,13 +145,14 @@ lab.say(
 # %% [markdown]
 # ## Does each worker get a copy?
 #
-# Store the same corpus in three ways, and look at what one spawned worker is sent. `"flat"` is one
-# long NumPy array. `"tensor"` is the same as a torch tensor.
+# Store the same corpus in three ways, and look at what one spawned worker is sent. The first cell
+# named that job `one`. `"flat"` is one long NumPy array.
+# `"tensor"` is the same as a torch tensor.
 
 # %%
-one = corpus.replace(launcher="warm", ranks=1, num_workers=1, start_method="spawn")
 layouts = lab.sweep(one, dataset=["arrays", "flat", "tensor"], step="layouts")
-layouts.medians("pickle_bytes", "iter_s", "first_batch_s").round(2)
+ax = labkit.plot.compare(layouts, "pickle_bytes")
+layouts.medians("iter_s", "first_batch_s").round(2)
 
 # %% [markdown]
 # **Yes: under spawn, each worker gets its own copy of the dataset.** `torch.multiprocessing` shares
@@ -225,11 +227,7 @@ lab.check("quick-second-epoch", mine)
 #
 # A spawned worker cannot import a class from a notebook cell. So `%%dataset` saves the cell as a
 # real file. labkit calls your class with the number of samples.
-
-# %%
-# %load_ext labkit
-
-# %% [markdown]
+#
 # Change how `self.rows` is stored, so that the pickle is under 64 KiB. Keep the same values; a
 # sample may be an array or a tensor.
 
@@ -269,7 +267,8 @@ lab.check("small-pickle", Rows)
 # %% [markdown]
 # ## Explore
 #
-# Raise `num_workers` and `samples` under spawn. Which part of the timeline grows with each?
+# Press **Run**. Raise `samples` to 100000 and to 300000, and run each. Then raise `num_workers`. Which
+# part of the timeline grows with each? The **x axis** box chooses what the left picture is drawn against.
 
 # %% tags=["explorer"]
 lab.explorer(

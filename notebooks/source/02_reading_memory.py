@@ -14,17 +14,20 @@
 import labkit
 
 lab = labkit.lesson("reading-memory")
+experiment = labkit.Experiment(
+    launcher="python", num_workers=4, start_method="fork", samples=50_000
+)
 
 # %% [markdown]
 # ## Reproduce it
 #
 # We run one rank with 4 forked workers. It starts cold, without the warm launcher, so that all its
 # memory figures are those of a real job.
+#
+# macOS and Windows cannot say what forked workers share. There, you will see recorded runs for fork, under
+# a label, and measure spawn on your own machine.
 
 # %%
-experiment = labkit.Experiment(
-    launcher="python", num_workers=4, start_method="fork", samples=50_000
-)
 job = lab.run(experiment, step="forked")
 job.processes[["role", "worker", "rss_mib"]].round()
 
@@ -78,16 +81,19 @@ job.processes[["role", "worker", "rss_mib", "pss_mib", "uss_mib"]].round()
 
 # %%
 spawned = lab.run(experiment, start_method="spawn", step="spawned")
-(job + spawned).medians(
-    "worker_rss_mib", "worker_uss_mib", "total_rss_mib", "total_pss_mib"
-).round()
+spawned.processes[["role", "worker", "rss_mib", "pss_mib", "uss_mib"]].round()
 
 # %%
-lab.say(
-    f"By the sum of RSS, the spawned job is "
-    f"{spawned.value('total_rss_mib') / job.value('total_rss_mib'):.1f} times the forked one. "
-    f"By PSS it is {spawned.value('total_pss_mib') / job.value('total_pss_mib'):.1f} times."
-)
+for name, run in (("forked", job), ("spawned", spawned)):
+    lab.say(
+        f"A {name} worker shows {run.value('worker_rss_mib'):,.0f} MiB of RSS, and "
+        f"{run.value('worker_uss_mib'):,.0f} MiB of that is its own. The job's USS adds up to "
+        f"{run.value('total_uss_mib'):,.0f} MiB."
+    )
+
+# %% [markdown]
+# RSS hardly tells the two kinds of worker apart, and USS does. The sum of USS leaves out the shared pages,
+# so it is the least that a job costs. Use it where there is no PSS, as on macOS and Windows.
 
 # %% [markdown]
 # ## Which component is it?
@@ -133,10 +139,11 @@ lab.say(
 
 # %% [markdown]
 # The second step is **initialisation**, when a process first uses a GPU. `device="auto"` uses your
-# GPU if you have one, so this cell measures yours.
+# GPU if you have one, so on Linux this cell measures yours.
 
 # %%
-on_gpu = lab.run(experiment, device="auto", num_workers=0, samples=5_000, step="starting-cuda")
+alone = experiment.replace(device="auto", num_workers=0, samples=5_000)
+on_gpu = lab.run(alone, needs="Linux", step="starting-cuda")
 added = on_gpu.stages.query("stage == 'CUDA'")["added_mib"]
 lab.say(
     f"Initialising CUDA added {added.iloc[0]:,.0f} MiB of RSS. More comes with the first steps."
@@ -207,7 +214,8 @@ lab.say(
 # ## Exercise 1: what does the job cost?
 #
 # `processes` is a table like `job.processes`. Return the MiB that these processes together take
-# from the machine. The check tries your function on a new job.
+# from the machine. The check tries your function on a new job. If your machine has no PSS, that column is
+# empty: return the least that they take.
 
 
 # %% tags=["exercise"]
@@ -217,24 +225,24 @@ def job_cost(processes):
 
 # %% tags=["wrong"]
 def job_cost(processes):
-    return processes["uss_mib"].sum()
+    return processes["rss_mib"].sum()
 
 
 # %% tags=["solution"]
 def job_cost(processes):
-    return processes["pss_mib"].sum()
+    return processes["pss_mib"].fillna(processes["uss_mib"]).sum()  # USS where PSS is missing.
 
 
 # %% tags=["check"]
 lab.check("job-cost", job_cost)
 
 # %% [markdown] tags=["hint"]
-# Only one of the three measures counts each shared page exactly once.
+# Only one of the three measures counts each shared page exactly once. One more counts no page twice.
 
 # %% [markdown]
 # ## Exercise 2: what would one more worker cost?
 #
-# Estimate it from the same table. The check uses a smaller job, whose workers are smaller than
+# Estimate it from the same table. The check uses another job, whose workers differ from
 # those above. It then really adds workers, and measures.
 
 
@@ -270,7 +278,7 @@ lab.check("one-more-worker", one_more_worker)
 #
 # Each worker prepares `prefetch_factor` batches ahead. This script's steps are slower than its
 # workers, so all those batches wait. The next cell saves the script, and `lab.watch` runs and
-# measures it.
+# measures it. `shared_mib` has it check for room first.
 
 # %%
 # %%writefile images.py
@@ -299,7 +307,7 @@ if __name__ == "__main__":
             break
 
 # %%
-images = lab.watch("images.py", step="queued", shared_mib=400)  # Checks for room first.
+images = lab.watch("images.py", step="queued", needs="Linux", shared_mib=400)
 ax = labkit.plot.job_memory(images)
 
 # %%
@@ -319,7 +327,7 @@ lab.say(
 # %% [markdown]
 # ## Explore
 #
-# Add workers under fork. Which bar grows? Then do the same under spawn.
+# Add workers under spawn. How much do the two bars grow? On Linux, do the same under fork.
 
 # %% tags=["explorer"]
 lab.explorer(

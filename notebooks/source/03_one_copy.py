@@ -11,12 +11,17 @@
 import labkit
 
 lab = labkit.lesson("one-copy")
+experiment = labkit.Experiment(
+    launcher="warm", ranks=1, num_workers=2, start_method="fork", dataset="dicts", samples=60_000
+)
 
 # %% [markdown]
 # ## Reproduce it
 #
 # The dataset `"dicts"` is a list with one dict per image: a file name, a box and an outline. Two
 # forked workers read it for three epochs. They never change it.
+#
+# On macOS and Windows the forked runs are recorded ones, under a label. The others run on your machine.
 
 # %%
 guess = lab.predict(
@@ -26,9 +31,6 @@ guess = lab.predict(
 guess
 
 # %%
-experiment = labkit.Experiment(
-    launcher="warm", ranks=1, num_workers=2, start_method="fork", dataset="dicts", samples=60_000
-)
 growing = lab.run(experiment, epochs=3, persistent_workers=True, batch_size=128, step="growing")
 ax = labkit.plot.memory_over_time(growing)
 
@@ -67,28 +69,38 @@ ax = labkit.plot.memory_over_time(growing, metric="rss")
 # | --- | --- | --- |
 # | `dicts` | dozens per sample | annotations |
 # | `shared` | a few in all | the same annotations, in a `SharedList` (see below) |
-# | `strings` | one per sample | captions |
 # | `arrays` | one per sample | sentences |
 # | `flat` | two in all | the same sentences, in one NumPy array |
 # | `tensor` | two in all | the same sentences, in one tensor |
+#
+# A sentence is far smaller than an annotation, so we take 60,000 annotations and 400,000 sentences.
 #
 # We measure **private anonymous** memory: the part of USS that belongs to no file. USS also rises
 # when a process reads a mapped file, but the system can take those pages back at any time.
 
 # %%
-layouts = ["dicts", "shared", "strings", "arrays", "flat", "tensor"]
-forked = lab.sweep(experiment, dataset=layouts, step="forked")
-ax = labkit.plot.compare(forked, "worker_private_anon_mib")
+annotations, sentences = ["dicts", "shared"], ["arrays", "flat", "tensor"]
+forked = lab.sweep(experiment, dataset=annotations, step="forked")
+forked += lab.sweep(experiment.replace(samples=400_000), dataset=sentences, step="forked-sentences")
+ax = labkit.plot.compare(forked, "worker_private_anon_mib", by="dataset")
 
 # %% [markdown]
+# With `arrays`, a worker copies each small array's object, though not its numbers. The other short bars
+# are what a worker costs with no copy at all.
+#
 # Under spawn every worker also imports torch for itself, and gets whatever was pickled. The
 # shortest bars are Python and torch alone. Anything beyond them is copied data.
+#
+# On macOS and Windows, `nearest_figure` gives USS. That also counts the file or tensor that the worker has
+# read, so `shared` and `tensor` look larger there than they are.
 
 # %%
-spawned = lab.sweep(
-    experiment.replace(start_method="spawn", num_workers=1), dataset=layouts, step="spawned"
-)
-ax = labkit.plot.compare(spawned, "worker_private_anon_mib")
+spawning = experiment.replace(start_method="spawn", num_workers=1)
+spawned = lab.sweep(spawning, dataset=annotations, step="spawned")
+
+# %%
+spawned += lab.sweep(spawning.replace(samples=400_000), dataset=sentences, step="spawned-sentences")
+ax = labkit.plot.compare(spawned, spawned.nearest_figure("worker_private_anon_mib"), by="dataset")
 
 # %% [markdown]
 # | Layout | Under fork | Under spawn or forkserver |
@@ -147,16 +159,17 @@ records[41], f"the whole list pickles to {len(pickle.dumps(records))} bytes"
 # records = SharedList.cached("annotations", lambda: annotations(samples))
 # ```
 #
-# Compare it with the list, on two ranks and without workers. These runs start cold, so that PSS is
-# that of a real job.
+# Compare it with the list, on two ranks and without workers. These runs start cold, so that their
+# memory is that of a real job.
 
 # %%
 two_ranks = experiment.replace(launcher="spawn", ranks=2, num_workers=0)
 ranks = lab.sweep(two_ranks, dataset=["dicts", "shared"], step="ranks")
-ax = labkit.plot.compare(ranks, "total_pss_mib")
+total = ranks.nearest_figure("total_pss_mib")
+ax = labkit.plot.compare(ranks, total)
 
 # %%
-as_list, as_shared = (run.value("total_pss_mib") for run in ranks)
+as_list, as_shared = (run.value(total) for run in ranks)
 lab.say(
     f"One file in place of two lists saves {as_list - as_shared:,.0f} MiB. "
     "Most of what remains is torch, once in each process."
@@ -174,9 +187,6 @@ lab.say(
 # worker gets a lock that nobody will ever release.
 #
 # Libraries with background threads do this by accident. This dataset does it on purpose.
-
-# %%
-# %load_ext labkit
 
 # %%
 # %%dataset busy_cache
@@ -220,7 +230,7 @@ both.summary[["start_method", "status", "first_batch_s"]]
 # %% [markdown]
 # ## Exercise 1: no copy per worker
 #
-# Change one line, so that forked workers stop copying the records.
+# Change one line, so that the workers stop copying the records.
 
 # %% tags=["exercise"]
 # %%dataset my_records
@@ -256,13 +266,8 @@ lab.check("no-copy-per-worker", Records)
 # %% [markdown]
 # ## Exercise 2: no copy per rank
 #
-# The next cell saves an array of 76 MiB to a file. Two ranks will load it. Change the dataset so
-# that the machine holds it once.
-
-# %%
-import numpy as np
-
-np.save("features.npy", np.arange(20_000 * 1000, dtype=np.float32).reshape(20_000, 1000))
+# The check saves an array of 76 MiB to `features.npy`, and two ranks load it. Change the dataset so
+# that the machine holds it once, even if the ranks spawn workers.
 
 # %% tags=["exercise"]
 # %%dataset my_features
@@ -271,10 +276,11 @@ import numpy as np
 
 class Features:
     def __init__(self, samples):
+        self.samples = samples
         self.features = np.load("features.npy")
 
     def __len__(self):
-        return len(self.features)
+        return self.samples
 
     def __getitem__(self, index):
         return self.features[index]
@@ -282,23 +288,39 @@ class Features:
 
 # %% tags=["wrong"]
 # - self.features = np.load("features.npy")
-# + self.features = np.array(np.load("features.npy", mmap_mode="r"))
+# + self.features = np.load("features.npy", mmap_mode="r")
 
 # %% tags=["solution"]
-# - self.features = np.load("features.npy")
-# + self.features = np.load("features.npy", mmap_mode="r")
+# %%dataset my_features
+import numpy as np
+
+
+class Features:
+    def __init__(self, samples):
+        self.samples = samples
+        self.features = None
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        if self.features is None:  # Each process maps the file for itself.
+            self.features = np.load("features.npy", mmap_mode="r")
+        return self.features[index]
+
 
 # %% tags=["check"]
 lab.check("no-copy-per-rank", Features)
 
 # %% [markdown] tags=["hint"]
-# See the table under "One copy for all ranks". You can delete `features.npy` when you have passed.
+# See the table under "One copy for all ranks", and the trap at that section's end. You can delete
+# `features.npy` when you have passed.
 
 # %% [markdown]
 # ## Explore
 #
-# With more workers, each reads fewer samples. Does each then copy less? Compare `dicts` with
-# `shared`.
+# With more workers, each reads fewer samples. Does each then copy less? Is it the same under fork and
+# under spawn? Compare `dicts` with `shared`.
 
 # %% tags=["explorer"]
 lab.explorer(

@@ -11,6 +11,7 @@
 import labkit
 
 lab = labkit.lesson("splitting-data")
+experiment = labkit.Experiment(launcher="warm", ranks=2, num_workers=0, samples=40, batch_size=5)
 
 # %% [markdown]
 # ## Reproduce it
@@ -25,7 +26,6 @@ guess = lab.predict(
 guess
 
 # %%
-experiment = labkit.Experiment(launcher="warm", ranks=2, num_workers=0, samples=40, batch_size=5)
 unsplit = lab.run(experiment, split="none", step="unsplit")
 ax = labkit.plot.samples(unsplit)
 
@@ -115,15 +115,62 @@ lab.say(f"Status: {uneven.summary['status'].iloc[0]}. " + " ".join(uneven.findin
 
 # %% [markdown]
 # Inside `with model.join():`, a rank that has finished keeps answering the others' all-reduces.
-#
-# That ends the hang, but it has a catch. Some optimizers, such as Adam or SGD with momentum, remember
-# earlier steps. A rank that took fewer steps remembers something else, and `join()` copies only the
-# weights to it. So from the next epoch on, the ranks' weights drift apart. Our job uses plain SGD, which
-# remembers nothing. It is safer to give every rank equally many batches, as `DistributedSampler` does.
 
 # %%
 joined = lab.run(experiment, samples=41, split="slice", join=True, step="joined")
 joined.epochs[["rank", "batches", "complete", "weights"]]
+
+# %% [markdown]
+# That ends the hang, but it has a catch. Our job uses plain SGD, which remembers nothing. Adam, and SGD
+# with momentum, remember earlier steps. A rank that took fewer steps remembers something else, and `join()`
+# copies only the weights to it.
+#
+# This script gives rank 0 one batch more. It prints each rank's weight after the first step of the next
+# epoch. `%%writefile` saves the cell as a file, and the cell after it runs that file.
+
+# %%
+# %%writefile lesson_join.py
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+
+def train(rank, store):
+    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
+    for kind in (torch.optim.SGD, torch.optim.Adam):
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        optimizer, seen = kind(model.parameters(), lr=0.2), {}
+        for epoch in range(2):
+            with model.join():
+                for step in range(4 if rank == 0 else 3):
+                    optimizer.zero_grad()
+                    (model(torch.ones(1)) - 1).square().sum().backward()
+                    optimizer.step()
+                    seen[epoch, step] = model.module.weight.item()
+        print(f"{kind.__name__}, rank {rank}: {seen[1, 0]:.4f}\n", end="")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if sys.platform != "win32":  # The ranks talk on this machine only.
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(train, args=(f"{folder}/store",), nprocs=2)
+
+# %%
+import subprocess
+import sys
+
+printed = subprocess.check_output([sys.executable, "lesson_join.py"], text=True)
+print(*sorted(printed.splitlines()), sep="\n")
+
+# %% [markdown]
+# Under SGD the ranks agree. **Under Adam they now train different models, and no error says so.** It is
+# safer to give every rank equally many batches, as `DistributedSampler` does.
 
 # %% [markdown]
 # ## Trap 4: streams
@@ -186,12 +233,10 @@ lab.check("validation-share", validation_share)
 # %% [markdown]
 # ## Exercise 2: split a stream
 #
-# Set `first` and `readers`, so that 2 ranks with 3 workers each read every event once.
+# Set `first` and `readers`, so that every event is read once. The check tries 2 ranks with 3 workers
+# each, and then other numbers.
 # `worker.id` is this worker's number within its rank, and `worker.num_workers` is how many the rank
 # has.
-
-# %%
-# %load_ext labkit
 
 # %% tags=["exercise"]
 # %%dataset my_events
@@ -255,7 +300,10 @@ lab.explorer(
 #
 # ## When this does not hold
 #
-# Lightning and Accelerate split the data for you. If you split it as well, part of it may never be
-# read. Ranks that hold parts of one large model are given the same batch on purpose.
+# Lightning and Accelerate split a dataset with indices for you. If you split it as well, part of it may
+# never be read. They differ on streams: Accelerate reads one on rank 0 and deals it out, and Lightning
+# does not split it at all.
+#
+# Ranks that hold parts of one large model are given the same batch on purpose.
 #
 # Next: [5. Why does GPU memory grow with `num_workers`?](05_workers_on_the_gpu.ipynb)

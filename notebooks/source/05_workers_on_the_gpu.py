@@ -12,6 +12,9 @@
 import labkit
 
 lab = labkit.lesson("workers-on-the-gpu")
+experiment = labkit.Experiment(
+    launcher="warm", device="auto", ranks=2, num_workers=2, start_method="spawn", samples=5_000
+)
 
 # %% [markdown]
 # ## A context, and the stand-in
@@ -38,9 +41,6 @@ guess = lab.predict(
 guess
 
 # %%
-experiment = labkit.Experiment(
-    launcher="warm", device="auto", ranks=2, num_workers=2, start_method="spawn", samples=5_000
-)
 clean = lab.run(experiment, step="clean")
 guess.compare(clean.value("cuda_processes"), "processes")
 ax = labkit.plot.gpu_processes(clean)
@@ -177,13 +177,17 @@ real_forked.summary[["cuda_trigger", "device_used", "status"]]
 #
 # To **pin** a tensor is to lock it in RAM, so that it can be copied to the GPU faster. The tensor stays
 # on the CPU, yet `tensor.pin_memory()` in a worker makes a context. Give the loader `pin_memory=True`
-# instead: it pins in the rank.
+# instead: it pins in the rank. That has a trap of its own, which comes next.
 #
 # ## The stray context on GPU 0
 #
 # Ranks can make this mistake too. `"cuda"` means GPU 0 until you call `torch.cuda.set_device`. A rank
 # that touches CUDA before that call keeps a **stray** context on GPU 0. So does one that calls
 # `torch.load` without `map_location` on a checkpoint saved from GPU 0.
+#
+# `pin_memory=True` can leave one too. The loader pins on the rank's current GPU. A script that only writes
+# `model.to(rank)`, and never calls `set_device`, leaves that at GPU 0 in every rank. This is reported in
+# [PyTorch's tracker](https://github.com/pytorch/pytorch/issues/58626); the run below shows the first way.
 
 # %%
 stray = lab.run(experiment, num_workers=0, stray_context=True, step="stray")
@@ -196,9 +200,6 @@ ax = labkit.plot.gpu_processes(stray)
 #
 # In these exercises, `gpu.move(tensor)` stands for `tensor.to("cuda")`, and works on the stand-in
 # too. Keep the spawned worker off the GPU. Each sample must still include `SCALE`.
-
-# %%
-# %load_ext labkit
 
 # %% tags=["exercise"]
 # %%dataset my_scaled
@@ -309,8 +310,8 @@ lab.explorer(
 #
 # - A worker gets a context from an import, from a pickled CUDA tensor, or from its own CUDA call.
 # - Call `torch.cuda.set_device` first, and give `torch.load` a `map_location`.
-# - Pin with the loader's `pin_memory=True`, never in a worker. It pins in the rank, on the GPU that
-#   `set_device` chose.
+# - Pin with the loader's `pin_memory=True`, never in a worker. Without `set_device`, that pins on
+#   GPU 0 and leaves a stray context there.
 #
 # ## When this does not hold
 #
@@ -328,4 +329,4 @@ lab.explorer(
 #   [Lesson 10](10_when_workers_go_wrong.ipynb) has the whole table, with its reasons.
 # - Ranks are another matter. They do use CUDA, so start them with `torchrun` or `mp.spawn`.
 #
-# Next: [6. Why are two GPUs slower than one?](06_producer_and_throughput.ipynb)
+# Next: [6. Why is my second GPU not twice as fast?](06_producer_and_throughput.ipynb)

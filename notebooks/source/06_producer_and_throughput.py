@@ -1,40 +1,119 @@
 # %% [markdown]
-# # 6. Why two processes on each GPU, and why are two GPUs slower than one?
+# # 6. Why is my second GPU not twice as fast?
 #
-# > "Each GPU shows my trainer and one more process of 1,065 MiB, with the same PID on both. And 250
-# > steps take 96 s on one GPU but 112 s on two. The code feeds the trainers through queues. Does
+# > "250 steps take 96 s on one GPU but 112 s on two. And each GPU shows my trainer and one more
+# > process of 1,065 MiB, with the same PID on both. The code feeds the trainers through queues. Does
 # > that add anything over a `DataLoader`?"
 #
 # A user of OpenNMT-py, a translation toolkit, reported those figures on a public forum.
 #
-# In this lesson you will name the extra process, compare one rank with two fairly, and measure
-# whether the queue earns its place. It takes about 20 minutes.
+# In this lesson you will compare one rank with two fairly. Then you will spoil the gain in three ways,
+# and learn the sign of each. It takes about 25 minutes, and uses the photos of
+# [lesson 9](09_how_many_workers.ipynb).
 
 # %%
 import labkit
 
 lab = labkit.lesson("producer-and-throughput")
-
-# %% [markdown]
-# ## The extra process
-#
-# With `feed="producer"`, the ranks load nothing. One **producer** process loads every batch and
-# moves it to a rank's GPU. It then puts it in that rank's **queue**, a line of items that one process
-# fills and another empties. A **trainer** is just a rank.
-#
-# Without a GPU this runs on the stand-in from lesson 5.
-
-# %%
+photos = labkit.Experiment(
+    launcher="warm", dataset="photos", samples=320, batch_size=8, num_workers=1, sleep_s=0.1
+)
 fed = labkit.Experiment(
     launcher="warm", device="auto", feed="producer", ranks=2, num_workers=0, samples=5_000
 )
-produced = lab.run(fed, step="producer")
-ax = labkit.plot.gpu_processes(produced)
 
 # %% [markdown]
-# **The extra process is the producer.** To put a batch on a GPU it needs a context there. So it
-# appears on every GPU that the ranks use, with one PID.
+# ## First, compare fairly
 #
+# A **step** is one batch on every rank, followed by one update of the model. In `photos`, each step
+# sleeps for 0.1 s, which leaves the CPU as free as a GPU would. So each rank acts as if it had a GPU
+# of its own. One worker per rank reads the JPEG files.
+
+# %%
+guess = lab.predict(
+    "Going from one rank to two, what happens to the time per step?",
+    {"it halves": 0.7, "it stays about the same, or grows": float("inf")},
+)
+guess
+
+# %%
+healthy = lab.sweep(photos, ranks=[1, 2], step="scaling")
+ax = labkit.plot.throughput(healthy)
+
+
+def ratio(runs, figure="samples_per_s"):
+    """A figure with two ranks, divided by that with one."""
+    return runs.where(ranks=2).value(figure) / runs.where(ranks=1).value(figure)
+
+
+guess.compare(ratio(healthy, "step_s"), "times the time per step")
+lab.say(f"Two ranks read {ratio(healthy):.1f} times the samples per second.")
+
+# %% [markdown]
+# Each rank still works through a whole batch, so a step does not get shorter. **But a step on two
+# ranks covers twice the data.** Compare **throughput**, the samples per second, and never the time for
+# a fixed number of steps. We call the ratio of the two throughputs the **gain**. At best it is 2.
+#
+# The asker's two GPUs did about twice the work in those 112 s. Their own log showed it: 15,592 words
+# per second on one GPU and 24,310 on two. That is a gain of 1.56. Where can the rest go?
+#
+# ## Case 1: the ranks share the cores
+#
+# A second GPU brings no second CPU. A **core** is a part of the CPU that can compute on its own, and
+# the workers of all ranks share the same ones. Make the steps very quick, and give each rank a worker
+# for every core, up to 8.
+
+# %%
+quick = photos.replace(sleep_s=0.002, num_workers=min(lab.cores, 8), samples=9_600, read_s=3)
+crowded = lab.sweep(quick, ranks=[1, 2], step="crowded")
+ax = labkit.plot.steps(crowded.where(ranks=2), count=12)
+lab.say(
+    f"On {lab.cores} cores the gain is {ratio(crowded):.1f}. With two ranks, training waits for data "
+    f"{crowded.where(ranks=2).value('wait_share'):.0%} of its time."
+    + (" This machine had cores to spare for the second rank." if ratio(crowded) > 1.5 else "")
+)
+
+# %% [markdown]
+# The top row is rank 0. Its orange blocks are waits for data, and their share of the time is the **wait
+# share**. If one rank's workers already fill the cores, a second rank only splits the same batches
+# between two GPUs. The cure is cheaper samples or more cores, as in lesson 9.
+#
+# ## Case 2: one producer feeds them all
+#
+# This is the asker's design. With `feed="producer"`, the ranks load nothing. One **producer** process
+# reads every batch and puts it in a rank's **queue**, a line of items that one process fills and another
+# empties.
+#
+# The steps take 0.1 s again. Each file now takes 8 ms to arrive from storage, so reading a batch takes
+# nearly as long as a step, and needs little of a core. We feed the ranks in two ways.
+
+# %%
+remote = photos.replace(latency_s=0.008)
+one_producer = lab.sweep(
+    remote.replace(feed="producer", num_workers=0), ranks=[1, 2], step="one-producer"
+)
+
+# %%
+own_loaders = lab.sweep(remote, ranks=[1, 2], step="one-worker")
+ax = labkit.plot.compare(one_producer + own_loaders, "samples_per_s", by=["feed", "ranks"])
+lab.say(
+    f"The gain is {ratio(one_producer):.1f} with one producer, and {ratio(own_loaders):.1f} with a "
+    "loader and one worker for each rank."
+)
+
+# %% [markdown]
+# A single producer must keep up with all the ranks alone. **A `DataLoader` with workers already is a
+# set of producers with queues,** and it adds more of them with every rank. So the asker's queues add no
+# speed.
+#
+# The producer also explains the asker's extra process. It moves each batch to a rank's GPU, so it
+# needs a **context** there: CUDA's code and bookkeeping for one process. It appears on every GPU, with
+# one PID. Without a GPU, this runs on the stand-in from lesson 5.
+
+# %%
+ax = labkit.plot.gpu_processes(lab.run(fed, step="producer"))
+
+# %% [markdown]
 # How large is it? This is the same job, recorded on a real GPU. That machine had only one, so all
 # three processes share it.
 
@@ -49,114 +128,62 @@ ax = labkit.plot.gpu_processes(real)
 producer = real.gpus.query("role == 'producer'").iloc[0]
 lab.say(
     f"On the recorded GPU, the producer holds {producer['gpu_mib']:,.0f} MiB. Only "
-    f"{producer['tensor_mib']:,.0f} MiB of that is for batches. The rest is its context."
+    f"{producer['tensor_mib']:,.0f} MiB of that is for batches. The rest is its context, whose size "
+    "depends on the GPU and on the version of CUDA."
 )
 
 # %% [markdown]
-# The asker's was larger. The size of a context depends on the GPU and on the version of CUDA.
+# ## Case 3: the ranks talk more than they work
 #
-# ## Are two ranks slower?
+# After each batch, the ranks average their gradients in an **all-reduce**. A sleeping step has none,
+# so now we train a real model, with one core for each rank. Its data is short sentences, which take
+# almost no time to read.
 #
-# A **step** is one batch on every rank, followed by one update of the model. We make the model wide,
-# so that computing takes most of a step. These runs use the CPU. Each rank gets one of its
-# **cores**, the parts that can compute at the same time.
+# An all-reduce grows with the model, but not with the batch. Try a large batch and a small one.
 
 # %%
-guess = lab.predict(
-    "Going from one rank to two, what happens to the time per step?",
-    {"it halves": 0.7, "it stays about the same, or grows": float("inf")},
-)
-guess
-
-# %%
-heavy = labkit.Experiment(
-    launcher="warm", num_workers=0, dataset="flat", samples=40_960, model_width=768, batch_size=1024
-)
-scaling = lab.sweep(heavy, ranks=[1, 2], repeats=3, step="scaling")
-ax = labkit.plot.throughput(scaling)
-
-# %%
-one, two = scaling.where(ranks=1), scaling.where(ranks=2)
-guess.compare(two.value("step_s") / one.value("step_s"), "times the time per step")
-gain = two.value("samples_per_s") / one.value("samples_per_s")
-lab.say(f"Two ranks read {gain:.2f} times the samples per second.")
+wide = labkit.Experiment(launcher="warm", num_workers=0, dataset="flat", model_width=768)
+large = lab.sweep(wide.replace(batch_size=2048, samples=81_920), ranks=[1, 2], step="large-batch")
+small = lab.sweep(wide.replace(batch_size=8, samples=6_400), ranks=[1, 2], step="small-batch")
+lab.say(f"The gain is {ratio(large):.1f} with batches of 2,048, and {ratio(small):.1f} with 8.")
 
 # %% [markdown]
-# Each rank still works through a whole batch per step, and then waits for the all-reduce. So a step
-# does not get shorter. **But a step on two ranks covers twice the data.** Compare **throughput**, the
-# samples per second, and never the time for a fixed number of steps.
+# With a small batch, there is little work between two all-reduces. On GPUs the sizes differ, but the
+# cure is the same: more samples per step.
 #
-# The asker's two GPUs did about twice the work in those 112 s. Their own log showed it: 15,592 words
-# per second on one GPU and 24,310 on two, which is 1.56 times as many.
-#
-# ## Does the queue earn its place?
-#
-# Give the job some extra work on each sample, like cropping an image (`augment="worker"`), and feed
-# it in three ways. These runs start cold, so that their memory is that of a real job.
+# ## Which case is yours?
 
 # %%
-job = labkit.Experiment(
-    ranks=2, dataset="dicts", samples=40_000, augment="worker", start_method="fork", model_width=256
-)
-feeds = lab.run(job, num_workers=0, feed="producer", label="one producer", step="one-producer")
-feeds += lab.run(job, num_workers=0, label="a loader per rank, no workers", step="no-workers")
+import matplotlib.pyplot as plt
 
-# %%
-feeds += lab.run(job, num_workers=1, label="a loader per rank, 1 worker each", step="one-worker")
-ax = labkit.plot.compare(feeds, "samples_per_s")
+cases = {
+    "Healthy": healthy,
+    "1. Shared cores": crowded,
+    "2. One producer": one_producer,
+    "3. Small batches": small,
+}
+figure, ax = plt.subplots(figsize=(8, 3), layout="constrained")
+bars = ax.barh(list(cases), [ratio(runs) for runs in cases.values()], color="#56B4E9")
+waits = [runs.where(ranks=2).value("wait_share") for runs in cases.values()]
+labels = [
+    f"{gain:.1f}, waits {wait:.0%}" for gain, wait in zip(bars.datavalues, waits, strict=True)
+]
+ax.bar_label(bars, labels, padding=4)
+ax.set(xlabel="Gain from the second rank, and the wait share with two", xlim=(0, 2.8))
+ax.set_title("What the second rank gave", loc="left", weight="bold")
+ax.invert_yaxis()
 
 # %% [markdown]
-# A producer or a worker adds speed only if it has a core to run on. With 2 cores, the two ranks
-# already use both, so neither can add much there.
+# Run your job on one GPU and on two with `labkit watch`, and compare samples per second. If the gain
+# is low, the wait share says where to look.
 #
-# In the table, `data_wait_s` is how long a rank waited for batches after its first.
-
-# %%
-table = feeds.summary.set_index("label")[["samples_per_s", "data_wait_s", "total_pss_mib"]]
-table.round(1)
-
-# %%
-producer, loaders = table.iloc[0], table.iloc[2]
-lab.say(
-    f"Against a loader with one worker per rank, the producer gave "
-    f"{producer['samples_per_s'] / loaders['samples_per_s']:.2f} times the throughput. "
-    + (
-        "So here the queue adds no speed."
-        if producer["samples_per_s"] < 1.1 * loaders["samples_per_s"]
-        else "So here the queue does add speed."
-    )
-)
-
-# %% [markdown]
-# **A `DataLoader` with workers already is a set of producers with queues**, and it adds more of them
-# with every rank. A single producer must keep up with all the ranks alone.
+# | With two ranks | The cause | What helps |
+# | --- | --- | --- |
+# | The wait share is large, and all cores are busy | Shared cores | Cheaper samples, or more cores |
+# | The wait share is large, and cores are idle | Too few readers | A loader for each rank, with more workers |
+# | The wait share is small | The all-reduce, or a rank that is slower than the other | Larger batches of equal size |
 #
-# What a producer can save is memory, because only it holds the dataset. Against that, it is one more
-# process with torch in it. Set its row beside the one without workers: a small dataset does not repay
-# that. A `SharedList` (lesson 3) saves the copies without the extra process.
-#
-# ## Exercise 1: take the producer off the GPUs
-#
-# `moves_batches` says who moves a batch to the GPU: the `"producer"` or the `"trainer"`. Set it so that
-# the producer needs no context. That would free the asker's 1,065 MiB on each GPU.
-
-# %% tags=["exercise"]
-mine = fed.replace(moves_batches="producer")
-
-# %% tags=["wrong"]
-mine = fed.replace(pin_memory=True)
-
-# %% tags=["solution"]
-mine = fed.replace(moves_batches="trainer")
-
-# %% tags=["check"]
-lab.check("producer-off-the-gpus", mine)
-
-# %% [markdown] tags=["hint"]
-# Each trainer has a context on its GPU anyway.
-
-# %% [markdown]
-# ## Exercise 2: from step time to throughput
+# ## Exercise 1: from step time to throughput
 #
 # Your log gives only seconds per step. Return the samples per second. `batch_size` is per rank. The
 # check compares your formula with two real runs.
@@ -184,30 +211,53 @@ lab.check("throughput", samples_per_second)
 # How many samples do all the ranks together get through in one step?
 
 # %% [markdown]
+# ## Exercise 2: take the producer off the GPUs
+#
+# Suppose that you must keep the producer. `moves_batches` says who moves a batch to the GPU: the
+# `"producer"`, or the `"trainer"`, which is the rank. Set it so that the producer needs no context. That
+# would free the asker's 1,065 MiB on each GPU.
+
+# %% tags=["exercise"]
+mine = fed.replace(moves_batches="producer")
+
+# %% tags=["wrong"]
+mine = fed.replace(pin_memory=True)
+
+# %% tags=["solution"]
+mine = fed.replace(moves_batches="trainer")
+
+# %% tags=["check"]
+lab.check("producer-off-the-gpus", mine)
+
+# %% [markdown] tags=["hint"]
+# Each trainer has a context on its GPU anyway.
+
+# %% [markdown]
 # ## Explore
 #
-# Run with 1 rank and with 2. Then press **Clear**, lower `batch_size` to 32 and compare again. The
-# all-reduce stays the same size, while the work per step shrinks.
+# Press **Run** with 2 ranks, and then with 1. Then press **Clear**, lower `sleep_s` to 0.005 as for a
+# faster GPU, and run both again. Try 4 ranks too. When does the gain fall?
 
 # %% tags=["explorer"]
 lab.explorer(
-    heavy.replace(samples=10_240),
-    show=["ranks", "model_width", "batch_size", "feed", "moves_batches", "device"],
-    plots=[labkit.plot.throughput, labkit.plot.compare],
+    photos,
+    show=["ranks", "num_workers", "sleep_s", "latency_s", "feed"],
+    plots=[labkit.plot.throughput, labkit.plot.steps],
 )
 
 # %% [markdown]
 # ## Key points
 #
-# - One PID on every GPU is a process that touches them all. Here it is the batch producer.
-# - Let each trainer move its own batches. Then the producer needs no context.
 # - More ranks make a step larger, not shorter. Compare samples per second.
-# - Start with a `DataLoader` per rank.
+# - A second GPU needs twice the batches. If they do not come, the wait share shows it.
+# - Start with a `DataLoader` for each rank. One producer cannot grow with the ranks.
+# - One PID on every GPU is a process that touches them all. Let each rank move its own batches.
+# - If nobody waits for data, give each step more work for its all-reduce.
 #
 # ## When this does not hold
 #
-# A producer is useful when the data can be read only once, as from a live feed, or when batches must
-# be balanced across ranks. Two ranks can really be slower than one: when steps are tiny, the link
-# between them is slow, or they share one core or one GPU.
+# These gains were measured with sleeps and CPU ranks, not on two GPUs. A producer is useful when the data
+# can be read only once, as from a live feed, or when batches must be balanced across ranks. It can also
+# have workers of its own.
 #
 # Next: [7. Sharing a machine](07_sharing_a_machine.ipynb)

@@ -11,6 +11,7 @@
 import labkit
 
 lab = labkit.lesson("sharing-a-machine")
+light = labkit.Experiment(launcher="warm", ranks=1, dataset="flat", samples=30_000)
 
 # %% [markdown]
 # ## Reproduce it
@@ -80,9 +81,6 @@ ax = labkit.plot.compare(alone + crowded + fair, "steps_per_s")
 # With `num_workers=0`, the rank does the loader's work itself.
 
 # %%
-light = labkit.Experiment(
-    launcher="warm", ranks=1, dataset="flat", samples=30_000, start_method="fork"
-)
 places = lab.sweep(light.replace(augment="worker"), num_workers=[0, 2], step="in-workers")
 places += lab.sweep(
     light.replace(num_workers=0), augment=["precomputed", "device"], step="elsewhere"
@@ -128,7 +126,7 @@ lab.say(
 #
 # A **forecast** runs a few small **pilots**, with at most a tenth of the samples and 2 workers. It
 # then scales up what they cost. Ask about a job that is too large to try: 8 ranks with 16 workers
-# each, on a million dicts.
+# each, on a million dicts. A forecast needs PSS, so on macOS and Windows its pilots are recorded ones.
 
 # %%
 large = labkit.Experiment(
@@ -203,14 +201,15 @@ lab.check("no-workers", mine)
 # %% [markdown]
 # ## Explore
 #
-# With `augment` on `worker`, add workers until the speed stops rising. Compare that number with your
-# cores.
+# Press **Sweep**, and find the fastest number of workers. A worker can add speed only while a core is
+# idle, and sending its batches costs time too. So on a small machine the curve may be flat, or fall. Then
+# set `augment` to `device` and sweep again. Which did more, the workers or moving the work?
 
 # %% tags=["explorer"]
 lab.explorer(
     light.replace(augment="worker"),
     show=["num_workers", "augment", "threads", "model_width"],
-    plots=[labkit.plot.compare],
+    plots=[labkit.plot.speed],
 )
 
 # %% [markdown]

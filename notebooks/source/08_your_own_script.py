@@ -236,6 +236,36 @@ labkit.report(before, after)
 # %% [markdown]
 # Persistent workers still start slowly, but only once. So `slow-worker-start` is at most a note.
 #
+# The next pictures show two of the fixes. If they look alike, solve exercise 2 and run the last cell again.
+
+# %%
+import matplotlib.pyplot as plt
+
+figure, axes = plt.subplots(2, figsize=(8, 7), layout="constrained")
+for ax, name, run in zip(axes, ("Before", "After"), (before, after), strict=True):
+    labkit.plot.samples(run, ax).set_title(
+        f"{name}: who read which sample", loc="left", weight="bold"
+    )
+figure, ax = plt.subplots(figsize=(8, 2), layout="constrained")
+waits = [run.value("later_first_batch_s") for run in (before, after)]
+ax.bar_label(ax.barh(["Before", "After"], waits, color="#56B4E9"), fmt="%.3f s", padding=4)
+ax.set(xlabel="The second epoch's wait for its first batch (s)", xlim=(0, 1.2 * max(waits)))
+ax.invert_yaxis()
+
+# %%
+for name, run in (("Before", before), ("After", after)):
+    seconds = run.epochs["samples"].sum() / run.value("samples_per_s")
+    lab.say(
+        f"{name}: {run.epochs['samples'].sum():,} samples were read in {seconds:.2f} s of steps, and "
+        f"the whole script took {run.value('wall_s'):.0f} s."
+    )
+
+# %% [markdown]
+# **Samples per second can fall after a good fix.** That figure counts every sample that was read, and before
+# the fix half of them were repeats. It also leaves out the wait for the first batch, which is what you
+# removed. And these epochs are so short that one slow first step changes it a lot. Judge these fixes by the
+# findings, and by the time of the whole script.
+#
 # ## Now your own
 #
 # Put your own command in the next cell, as a list of words. `seconds` stops a long job, and you still

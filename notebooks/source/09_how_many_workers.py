@@ -16,7 +16,6 @@ import labkit
 lab = labkit.lesson("how-many-workers")
 job = labkit.Experiment(
     launcher="warm",
-    start_method="fork",
     ranks=1,
     dataset="photos",
     samples=9_600,

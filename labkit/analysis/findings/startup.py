@@ -7,6 +7,7 @@ from itertools import pairwise
 from labkit.analysis.findings import needs
 from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
+from labkit.analysis.labels import size as written
 from labkit.analysis.tables.rows import Error, Loader, Startup, Worker
 from labkit.text import counted
 
@@ -92,9 +93,7 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
         unsure = start.start_method == "fork" and (run.busy or run.jobs_at_once > 1)
         origin = loader.method_origin
         origin = "the loader's own setting" if origin == "multiprocessing_context" else origin
-        size = (
-            f" Its pickle is {start.pickle_bytes / 2**20:,.1f} MiB." if start.pickle_bytes else ""
-        )
+        size = f" Its pickle is {written(start.pickle_bytes)}." if start.pickle_bytes else ""
         repeated = len(epochs) > 1
         costly = repeated or (seconds > VERY_SLOW_S and not loader.persistent)
         fixes = [] if loader.persistent else [PERSISTENT]

@@ -17,6 +17,7 @@ WARM_NOTE = (
     "Warm launcher: the ranks share torch's memory with a process outside the job. Worker USS and "
     "start-up times are those of a normal start; rank memory, RSS and PSS are not."
 )
+BUSY_NOTE = "The machine was busy with other work, so times are too long."
 STAND_IN_NOTE = "Stand-in device: processes and source lines are measured, GPU memory is not."
 
 
@@ -187,8 +188,8 @@ def _notes(row: rows.Summary, trace: Trace) -> Iterator[str]:
     if row.device_used == "stand-in":
         yield STAND_IN_NOTE
     yield from trace.meta.get("notes", ())
-    if row.busy:
-        yield "The machine was busy with other work, so times are too long."
+    if row.busy and not trace.meta.get("told_busy"):
+        yield BUSY_NOTE
     for fault in trace.all(events.ProbeFault)[:1]:
         yield f"Part of the probe failed ({fault.type} at {fault.where}); some checks did not run."
     if reason := trace.meta.get("incomplete"):

@@ -31,7 +31,7 @@ def _workers_stay_off(answer: Any, original: str) -> Iterator[Criterion]:
         advice = f"{finding.message} {finding.fix}"
     yield Criterion(f"Workers {_on_device(run)}", len(touched), "0", touched.empty, advice)
     if touched.empty:
-        yield same_samples(run, original)
+        yield same_samples(answer, original, 2000)
 
 
 def producer_off_the_gpus(answer: Any) -> Iterator[Criterion]:

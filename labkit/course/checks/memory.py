@@ -1,83 +1,135 @@
-"""Checks for lessons 2 and 3."""
+"""Checks for lessons 2 and 3. Without PSS they run under spawn, and judge by USS."""
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from labkit import host
+from labkit.analysis.labels import size
 from labkit.analysis.results import Results
+from labkit.analysis.tables.columns import MEMORY
+from labkit.course.checks import originals
 from labkit.course.checks.verdict import (
     Criterion,
+    NotYet,
     a_number,
     measure,
-    need_sharing,
     own_dataset,
     same_samples,
 )
+from labkit.errors import Unavailable
 from labkit.experiment import Experiment
 
 
+def _has_pss() -> bool:
+    if "uss" in (gaps := host.system.memory_gaps()):
+        raise Unavailable(f"The check needs USS, and {gaps['uss']}.")
+    return "pss" not in gaps
+
+
 @functools.cache
-def _job(workers: int) -> Results:
-    need_sharing()
+def _job(workers: int, method: str) -> Results:
     job = Experiment(launcher="python", dataset="flat", samples=20_000, batch_size=100)
-    return measure(job.replace(start_method="fork", num_workers=workers))
+    return measure(job.replace(start_method=method, num_workers=workers))
+
+
+def _from_the_table(answer: Any, job: Results) -> float:
+    yours = a_number(answer, job.processes.copy())
+    if np.isnan(yours):
+        raise NotYet(
+            f"The result is NaN, as this machine has no PSS: {job.why_missing('total_pss_mib')}."
+        )
+    larger = job.processes.assign(**{name: 3 * job.processes[name] for name in MEMORY})
+    if not np.isclose(a_number(answer, larger), 3 * yours, rtol=0.1, atol=0):
+        raise NotYet("A job three times as large gets no larger answer. Compute it from the table.")
+    return yours
 
 
 def job_cost(answer: Any) -> Iterator[Criterion]:
-    job = _job(4)
-    yours, cost = a_number(answer, job.processes.copy()), job.value("total_pss_mib")
-    advice = (
-        "That counts shared pages several times."
-        if yours > cost
-        else "That leaves the shared pages out."
-    )
-    advice += " Which column gives each process its share of them?"
-    yield Criterion(
-        "Cost of another, smaller job (MiB)",
-        yours,
-        f"{cost:,.0f}",
-        abs(yours / cost - 1) < 0.02,
-        advice,
-    )
+    if _has_pss():
+        job = _job(4, "fork")
+        cost = job.value("total_pss_mib")
+        least, most, target = 0.98 * cost, 1.02 * cost, f"{cost:,.0f}"
+        hint = "Which column gives each process its share of them?"
+    else:  # The cost lies between what is private, and that with one copy of what is shared.
+        job = _job(2, "spawn")
+        least = 0.98 * job.value("total_uss_mib")
+        most = 1.05 * least + (job.processes["rss_mib"] - job.processes["uss_mib"]).max()
+        target = f"{least:,.0f} to {most:,.0f}"
+        hint = "This machine has no PSS. Which other column counts no page twice?"
+    yours = _from_the_table(answer, job)
+    fault = "counts shared pages several times" if yours > most else "leaves memory out"
+    what = "Cost of another, smaller job (MiB)"
+    yield Criterion(what, yours, target, least <= yours <= most, f"That {fault}. {hint}")
 
 
 def one_more_worker(answer: Any) -> Iterator[Criterion]:
-    yours = a_number(answer, _job(4).processes.copy())
+    method, count, factor = ("fork", 4, 2) if _has_pss() else ("spawn", 2, 1.2)
+    yours = _from_the_table(answer, _job(count, method))
     # Workers add no libraries, and the job's share of those moves with other people's programs.
-    four, eight = (_job(workers).processes["heap_pss_mib"].sum() for workers in (4, 8))
-    added = (eight - four) / 4
+    column = "heap_pss_mib" if _has_pss() else "uss_mib"
+    tables = (_job(n, method).processes.query("role != 'helper'") for n in (count, 2 * count))
+    fewer, more = (table[column].sum() for table in tables)
+    added = (more - fewer) / count
     advice = "A new worker adds only the pages that it alone holds. Look at the workers' rows only."
-    target = f"{added:.0f}, within a factor of 2 (measured with 4 more workers)"
-    yield Criterion("One more worker (MiB)", yours, target, 0.5 < yours / added < 2, advice)
+    target = f"{added:.0f}, within a factor of {factor} (measured with {count} more workers)"
+    close = added / factor < yours < added * factor
+    yield Criterion("One more worker (MiB)", yours, target, close, advice)
 
 
 def no_copy_per_worker(answer: Any) -> Iterator[Criterion]:
-    need_sharing()
-    job = {"ranks": 1, "num_workers": 2, "start_method": "fork", "samples": 120_000}
+    method = "fork" if _has_pss() else "spawn"
+    job = {"ranks": 1, "num_workers": 2, "start_method": method, "samples": 120_000}
     job["garbage"] = "freeze"  # A chance garbage collection would look like a copy.
     run = own_dataset(answer, **job)
-    floor = measure(Experiment(launcher="warm", dataset="flat").replace(**job))
-    times = run.value("worker_private_anon_mib") / floor.value("worker_private_anon_mib")
+    floor = measure(Experiment(launcher="warm", dataset="tensor").replace(**job))
+    column = run.nearest_figure("worker_private_anon_mib")
+    times = run.value(column) / floor.value(column)
     advice = (
-        "The workers still read a Python object for each record. Use a layout with a few in all."
+        "The workers still hold a Python object for each record. Use a layout with a few in all."
     )
-    yield Criterion(
-        "A worker's private memory, divided by that with the flat layout",
-        times,
-        "under 1.5",
-        times < 1.5,
-        advice,
-    )
-    yield same_samples(run, "Records")
+    what = "A worker's private memory, divided by that with one tensor"
+    yield Criterion(what, times, "under 1.5", times < 1.5, advice)
+    if method == "spawn":
+        yield _not_sent(run, "Spawned workers get a copy of it. Use a layout that stays shared.")
+    yield same_samples(answer, "Records", 120_000)
+
+
+def _not_sent(run: Results, advice: str) -> Criterion:
+    sent = run.value("pickle_bytes")
+    return Criterion("Sent to each spawned worker", size(sent), "under 1 MiB", sent < 2**20, advice)
+
+
+def _held_mib(dataset: str) -> float:
+    """What two ranks hold, less their libraries."""
+    run = own_dataset(dataset, ranks=2, num_workers=0, samples=20_000)
+    if not _has_pss():
+        return 2 * run.value("rank_uss_mib")
+    return run.components.query("role == 'rank' and not kind.str.contains('lib')")["pss_mib"].sum()
+
+
+@functools.cache
+def _held_without_data_mib() -> float:
+    return _held_mib(f"{originals.__file__}:Windows")
 
 
 def no_copy_per_rank(answer: Any) -> Iterator[Criterion]:
-    need_sharing()
-    run = own_dataset(answer, ranks=2, num_workers=0, samples=20_000)
-    held = run.table("holders")
-    mapped = run.components.query("kind in ('mapped files', 'shared memory')")
-    mib = held["object_mib"].sum() + held["buffer_mib"].sum() + mapped["pss_mib"].sum()
-    copies = mib / (20_000 * 1000 * 4 / 2**20)
+    _has_pss()
+    if not Path("features.npy").exists():
+        np.save("features.npy", originals.Features(20_000))
+    copies = (_held_mib(answer) - _held_without_data_mib()) / (20_000 * 1000 * 4 / 2**20)
     advice = "Each rank still makes a copy of its own. Map the one file instead, and keep the map."
-    yield Criterion("Copies of the array", round(copies, 1), "at most 1", copies < 1.2, advice)
-    yield same_samples(run, "Features")
+    yield Criterion(
+        "Copies in two ranks", round(max(0.0, copies), 1), "under 1.5", copies < 1.5, advice
+    )
+    if copies < 1.5:
+        run = own_dataset(answer, ranks=1, num_workers=1, start_method="spawn", samples=20_000)
+        yield _not_sent(
+            run,
+            "The ranks share it now, but a mapped array is pickled as a full copy. Open it on the "
+            "first `__getitem__`, and not in `__init__`.",
+        )
+        yield same_samples(answer, "Features", 20_000)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+CHANGED, TRAINER_CHANGED = 3, 4  # The exit codes of same.py.
+
 
 def Rows(samples: int) -> Any:
     return np.random.default_rng(0).integers(0, 30_000, (samples, 32))

@@ -1,11 +1,20 @@
 """Checks about speed, for lessons 6 and 7."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import labkit
 from labkit import host
-from labkit.course.checks.verdict import Criterion, NotYet, a_number, measure, settings, succeeded
+from labkit.course.checks.verdict import (
+    Criterion,
+    NotYet,
+    a_number,
+    in_every_case,
+    measure,
+    settings,
+    succeeded,
+)
 from labkit.course.launchers import adapt
 from labkit.experiment import Experiment
 from labkit.text import counted
@@ -14,13 +23,15 @@ from labkit.text import counted
 def throughput(answer: Any) -> Iterator[Criterion]:
     a_number(answer, 0.01, 100, 2)
     job = Experiment(launcher="warm", num_workers=0, samples=10_240, model_width=768)
-    for ranks in (1, 2):
-        run = measure(job.replace(ranks=ranks))
-        yours = a_number(answer, run.value("step_s"), job.batch_size, ranks)
+    for ranks, batch_size in ((1, 1024), (2, 512)):
+        run = measure(job.replace(ranks=ranks, batch_size=batch_size))
+        yours = a_number(answer, run.value("step_s"), batch_size, ranks)
         real = run.value("samples_per_s")
         advice = "In one step, every rank works through a batch of its own."
         what = f"Samples per second on {counted(ranks, 'rank')}"
         yield Criterion(what, yours, f"{real:,.0f}", abs(yours / real - 1) < 0.02, advice)
+    others = itertools.product((0.25, 2.0), (8, 64), (3, 8))
+    yield in_every_case(answer, lambda step_s, batch, ranks: ranks * batch / step_s, others)
 
 
 def fair_threads(answer: Any) -> Iterator[Criterion]:
@@ -29,6 +40,8 @@ def fair_threads(answer: Any) -> Iterator[Criterion]:
         what = f"{counted(jobs, 'job')} of {ranks} ranks on {cores} cores"
         advice = "Share the cores among all ranks of all jobs. Round down, but never below 1."
         yield Criterion(what, yours, str(fair), yours == fair, advice)
+    others = itertools.product((1, 6, 48), (1, 3), (1, 2, 8))
+    yield in_every_case(answer, lambda cores, jobs, ranks: max(1, cores // jobs // ranks), others)
     cores = host.system.cores()
     threads = a_number(answer, cores, 2, 1)
     if not (threads >= 1 and threads.is_integer()):

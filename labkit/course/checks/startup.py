@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+from labkit.analysis.labels import size
 from labkit.course.checks.verdict import Criterion, measure, own_dataset, same_samples, settings
 
 
 def six_workers(answer: Any) -> Iterator[Criterion]:
-    roles = measure(settings(answer, epochs=1)).processes["role"]
+    roles = measure(settings(answer, epochs=1, feed="loader")).processes["role"]
     ranks, workers = int((roles == "rank").sum()), int((roles == "worker").sum())
     yield Criterion("Ranks", ranks, "3", ranks == 3, "Set `ranks`.")
     yield Criterion("Workers in all", workers, "6", workers == 6, "`num_workers` counts per rank.")
 
 
 def quick_second_epoch(answer: Any) -> Iterator[Criterion]:
-    run = measure(settings(answer, start_method="spawn", num_workers=1, epochs=2))
+    run = measure(settings(answer, start_method="spawn", num_workers=1, epochs=2, feed="loader"))
     share = run.value("later_first_batch_s") / run.value("first_batch_s")
     advice = "The second epoch still starts a new worker. Which setting keeps the first one alive?"
     yield Criterion(
@@ -28,7 +29,7 @@ def quick_second_epoch(answer: Any) -> Iterator[Criterion]:
 
 def small_pickle(answer: Any) -> Iterator[Criterion]:
     run = own_dataset(answer, ranks=1, num_workers=1, start_method="spawn", samples=20_000)
-    kib = run.value("pickle_bytes") / 1024
+    sent = run.value("pickle_bytes")
     advice = "The data is still in the pickle. NumPy arrays are copied; only tensors are shared."
-    yield Criterion("Pickle per worker (KiB)", kib, "under 64", kib < 64, advice)
-    yield same_samples(run, "Rows")
+    yield Criterion("Pickle per worker", size(sent), "under 64 KiB", sent < 2**16, advice)
+    yield same_samples(answer, "Rows", 20_000)

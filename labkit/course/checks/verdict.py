@@ -1,23 +1,26 @@
 """What a check returns, and the steps that all checks share."""
 
-import functools
 import numbers
+import os
+import subprocess
+import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import labkit
-from labkit import host
 from labkit.analysis.labels import number
 from labkit.analysis.results import Results
+from labkit.course.checks import originals
 from labkit.course.launchers import adapt
 from labkit.errors import LabkitError, Unavailable
 from labkit.experiment import Experiment
+from labkit.launch.supervise import INTERRUPTED
 from labkit.views import html
+
+TOO_LONG = "The run took over 120 s. It hangs, or the machine is too busy: try again."
 
 
 class Criterion(NamedTuple):
@@ -69,20 +72,15 @@ def measure(experiment: Experiment) -> Results:
 
 
 def succeeded(results: Results) -> Results:
+    if any(run.meta.get("error") == INTERRUPTED for run in results.runs):
+        raise KeyboardInterrupt
     if (results.summary["status"] == "timeout").any():
-        raise Unavailable(
-            "The run took over 120 s. It hangs, or the machine is too busy: try again."
-        )
+        raise Unavailable(TOO_LONG)
     for error in results.table("errors").dropna(subset="limit").itertuples():
         raise NotYet(f"The run exhausted {error.limit}. {error.fix}")
     for error in results.summary["error"].dropna():
         raise NotYet("The run failed. Its error ends with:\n" + "\n".join(error.splitlines()[-12:]))
     return results
-
-
-def need_sharing() -> None:
-    if gaps := host.system.memory_gaps():
-        raise Unavailable(f"The check needs PSS, and {gaps['pss']}.")
 
 
 def settings(answer: Any, **kept: Any) -> Experiment:
@@ -120,15 +118,25 @@ def a_number(function: Any, *arguments: Any) -> float:
     return float(value)
 
 
-@functools.cache
-def _original(name: str, samples: int, ranks: int) -> Results:
-    dataset = f"{Path(__file__).with_name('originals.py')}:{name}"
-    return own_dataset(dataset, samples=samples, ranks=ranks, num_workers=0)
-
-
-def same_samples(yours: Results, name: str) -> Criterion:
-    """The loss depends on the samples and their order, so an equal loss means equal data."""
-    original = _original(name, int(yours.value("samples")), int(yours.value("ranks")))
-    same = np.allclose(yours.epochs["loss"], original.epochs["loss"], rtol=0, atol=1e-5)
+def same_samples(answer: str, original: str, samples: int) -> Criterion:
+    file, _, name = answer.rpartition(":")
+    command = [sys.executable, "-P", str(Path(__file__).with_name("same.py"))]
+    command += [f"{Path(file).absolute()}:{name}", original, str(samples)]
+    variables = {**os.environ, "LABKIT_DEVICE": "stand-in"}
+    try:
+        code = subprocess.run(command, env=variables, capture_output=True, timeout=120).returncode
+    except subprocess.TimeoutExpired:
+        raise Unavailable(TOO_LONG) from None
+    if code == originals.TRAINER_CHANGED:
+        raise NotYet("The loss needs `class_weights` on the GPU. Leave `Trainer` as it was.")
     advice = "The samples have changed. Store them differently, but return the same ones."
-    return Criterion("Samples", "unchanged" if same else "changed", "unchanged", same, advice)
+    return Criterion("Samples", "changed" if code else "unchanged", "unchanged", not code, advice)
+
+
+def in_every_case(
+    answer: Any, right: Callable[..., float], cases: Iterable[tuple[Any, ...]]
+) -> Criterion:
+    """Beyond the cases that are shown, which an answer could simply list."""
+    wrong = [case for case in cases if a_number(answer, *case) != right(*case)]
+    advice = f"It is wrong for the arguments {wrong[0]}." if wrong else ""
+    return Criterion("Other cases that are wrong", len(wrong), "0", not wrong, advice)

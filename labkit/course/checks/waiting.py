@@ -1,11 +1,23 @@
 """Checks about waiting for data, for lesson 9."""
 
+import itertools
+import math
+import random
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import labkit
 from labkit.course.checks import originals
-from labkit.course.checks.verdict import Criterion, NotYet, a_number, call, measure, succeeded
+from labkit.course.checks.verdict import (
+    Criterion,
+    NotYet,
+    a_number,
+    call,
+    in_every_case,
+    measure,
+    succeeded,
+)
 from labkit.experiment import Experiment
 from labkit.probe.walk import is_a
 from labkit.text import counted
@@ -20,6 +32,8 @@ def workers_needed(answer: Any) -> Iterator[Criterion]:
         yield Criterion(what, yours, str(needed), yours == needed, advice)
     if given != cases:
         return
+    others = itertools.product((0.03, 0.7, 1.3, 9.1), (0.06, 0.25, 2.0))
+    yield in_every_case(answer, lambda read_s, step_s: math.ceil(read_s / step_s), others)
     workers = int(a_number(answer, 0.55, 0.2))
     job = Experiment(launcher="warm", ranks=1, dataset="photos", samples=20, batch_size=1)
     run = measure(job.replace(latency_s=0.5, sleep_s=0.2, num_workers=min(workers, 8)))
@@ -36,10 +50,13 @@ def slow_line(answer: Any) -> Iterator[Criterion]:
             "`loader` must be a `DataLoader`. Run the cell that defines it, then this one."
         )
     original = originals.Reviews()
-    same = all(
-        [*map(int, call(answer.dataset.__getitem__, index))] == original[index].tolist()
-        for index in (0, 7, 19_999, 54_321)
-    )
+    indices, began = random.sample(range(len(original)), 20), time.perf_counter()
+    read = [call(answer.dataset.__getitem__, index) for index in indices]
+    if time.perf_counter() - began < 0.002 * len(indices):  # A sleep is never shorter than asked.
+        raise NotYet(
+            "The wait for storage is gone. You cannot change that, so put the `sleep` back."
+        )
+    same = [[*map(int, one)] for one in read] == [original[index].tolist() for index in indices]
     advice = "The samples have changed. Find the same numbers, in a quicker way."
     yield Criterion("Samples", "unchanged" if same else "changed", "unchanged", same, advice)
     yours, before = (

@@ -1,5 +1,7 @@
 """Checks about workers that hang or miss a change, for lesson 10."""
 
+import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,8 @@ def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
     run = _watched(
         answer, "lesson_catalogue.py", through=(str(Path(__file__).with_name("unlucky.py")),)
     )
+    if re.search(r"\bLOCK\b|class Catalogue|__getitem__", Path(answer).read_text(encoding="utf-8")):
+        raise NotYet("Leave the library's class and its lock alone. Change how the workers start.")
     hang = _message(run, "hang")
     yield Criterion(
         "hang", "found" if hang else "gone", "gone", not hang, f"It still hangs. {hang}"
@@ -44,7 +48,15 @@ def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
 
 
 def fresh_workers(answer: Any) -> Iterator[Criterion]:
-    run = _watched(answer)
+    # Other lengths than the script's, which an answer could simply list.
+    script, lengths_asked = Path(str(answer)), (10, 25, 15)
+    text = script.read_text(encoding="utf-8") if script.exists() else ""
+    if "in (10, 20, 30)" not in text:
+        raise NotYet(f"Run the cell that writes `{answer}`, with its loop as it was.")
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, script.name)
+        copy.write_text(text.replace("in (10, 20, 30)", f"in {lengths_asked}"), encoding="utf-8")
+        run = _watched(copy)
     yield _two_workers(run)
     kept = len(run.workers) == 2
     advice = "New workers would see the change, but each epoch would wait for them. Keep them persistent."
@@ -62,4 +74,4 @@ def fresh_workers(answer: Any) -> Iterator[Criterion]:
             "memory, and `set_longest` must change it in place. An `=` replaces it in the rank alone."
         )
     yours = ", ".join(map(str, got))
-    yield Criterion("Letters in each epoch", yours, "10, 20, 30", got == [10, 20, 30], advice)
+    yield Criterion("Letters in each epoch", yours, "10, 25, 15", got == [*lengths_asked], advice)

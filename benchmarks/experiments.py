@@ -54,8 +54,9 @@ def sweep():
         ours, _ = timed(
             subprocess.run, [*LABKIT, "sweep", "--out", out], check=True, capture_output=True
         )
-    theirs = sum(timed(plain, method, workers)[0] for workers in (0, 1, 2, 4) for method in METHODS)
-    at_most("The standard sweep", ours, theirs, "s", 0.55)
+    distinct = [("fork", 0), *((method, workers) for workers in (1, 2, 4) for method in METHODS)]
+    theirs = sum(timed(plain, *setting)[0] for setting in distinct)
+    at_most("The standard sweep, over its ten distinct settings", ours, theirs, "s", 0.55)
 
 
 def footprint():

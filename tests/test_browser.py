@@ -1,3 +1,4 @@
+import re
 import urllib.error
 import urllib.request
 
@@ -7,6 +8,8 @@ import pytest
 from browser import cell, jupyter_lab, press, run
 from helpers import running, wait_for
 from playwright.sync_api import expect
+
+import labkit
 
 
 def test_a_learner_works_through_the_first_lesson(tmp_path):
@@ -88,3 +91,124 @@ def test_a_learner_works_through_the_first_lesson(tmp_path):
         expect(explorer).to_contain_text("Cancelled: 0 of 1")
         wait_for(lambda: len(running(family)) == 2, 10)  # The kernel and its warm server.
     wait_for(lambda: not running(family), 10)
+
+
+@pytest.fixture(scope="module")
+def lesson(tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lessons")) as (page, _):
+        page.set_viewport_size({"width": 1366, "height": 1500})
+        run(page, "labkit.doctor()")
+        yield page
+
+
+def interrupt(page):
+    page.get_by_role("button", name="Interrupt the kernel").first.click()
+
+
+def new_explorer(page):
+    run(page, "lab.explorer(")
+    explorer = page.locator(".labkit-explorer")
+    expect(explorer).to_contain_text("Pick settings")
+    return explorer
+
+
+def test_a_prediction_outlasts_shift_enter(lesson):
+    run(lesson, "lab.predict(")
+    lesson.get_by_label("more than 4", exact=True).check()
+    prompt = cell(lesson, "lab.predict(").locator(".jp-InputPrompt")
+    before = prompt.inner_text()
+    lesson.keyboard.press("Shift+Enter")
+    expect(prompt).not_to_have_text(re.compile(rf"{re.escape(before)}|\*"))
+    expect(lesson.get_by_label("more than 4", exact=True)).to_be_checked()
+    run(lesson, "guess.compare(", "guess.compare(4, 'workers')")
+    expect(cell(lesson, "guess.compare(")).to_contain_text("You predicted “more than 4”.")
+
+
+@pytest.mark.parametrize(
+    ("source", "doing"),
+    [
+        ("lab.run(slow)", "Running 1 job"),
+        ("lab.sweep(slow, ranks=[1, 2])", "Running 2 jobs"),
+        ("lab.check('six-workers', slow)", "Checking your answer"),
+        ("lab.watch('slow.py')", "Watching slow.py"),
+    ],
+)
+def test_a_waiting_cell_shows_its_processes_and_an_interrupt_is_a_sentence(lesson, source, doing):
+    script = "import time, torch\nfor _ in torch.utils.data.DataLoader(range(99), num_workers=1):"
+    script += " time.sleep(1)"
+    prepare = f"slow = experiment.replace(sleep_s=9); open('slow.py', 'w').write({script!r})"
+    run(lesson, "first = ", f"{prepare}; first = {source}")
+    output = cell(lesson, "first = ").locator(".jp-OutputArea")
+    expect(output).to_contain_text(re.compile(rf"{doing}: [1-9]\d* s so far"))
+    expect(output).to_contain_text("worker 0")
+    assert not output.locator("[data-mime-type='application/vnd.jupyter.stderr']").count()
+    if "sweep" in source:  # Its bar moves before the first run has ended.
+        expect(output).to_contain_text(re.compile("█.* 0/2 runs"))
+    interrupt(lesson)
+    expect(cell(lesson, "first = ").locator(".jp-InputPrompt")).not_to_contain_text("*")
+    if "watch" not in source:  # A watched script comes back with its report.
+        expect(output).to_contain_text("Stopped. labkit.last_results()")
+    assert len(output.inner_text().strip().splitlines()) <= 3
+
+
+def test_a_sweep_outlasts_an_interrupt_and_its_cell_and_cancel_adds_only_a_row(lesson):
+    explorer = new_explorer(lesson)
+    press(explorer, "Run")
+    expect(explorer).to_contain_text("Done: 1 of 1")
+    pictures = [image.get_attribute("src") for image in explorer.locator("img").all()]
+    explorer.locator(".labkit-samples input").fill("900000")
+    explorer.get_by_text("More settings").click()
+    explorer.locator(".labkit-batch_size input").fill("1")
+    press(explorer, "Sweep")
+    interrupt(lesson)
+    expect(explorer).to_contain_text("Cancel stops it. Interrupting the kernel does not.")
+
+    prompt = cell(lesson, "lab.explorer(").locator(".jp-InputPrompt")
+    before = prompt.inner_text()
+    run(lesson, "lab.explorer(")
+    expect(prompt).not_to_have_text(re.compile(rf"{re.escape(before)}|\*"))
+    expect(explorer).to_contain_text("Running 1 of")
+    expect(explorer.locator("tbody tr")).to_have_count(1)
+
+    press(explorer, "Cancel")
+    expect(explorer).to_contain_text("Cancelled: 0 of")
+    expect(explorer.locator("tbody tr").last).to_contain_text("cancelled")
+    assert [image.get_attribute("src") for image in explorer.locator("img").all()] == pictures
+    assert not re.search("is missing|was cancelled", explorer.inner_text())
+    table = explorer.locator("table")
+    assert table.evaluate("t => t.parentNode.scrollWidth <= t.parentNode.clientWidth")
+
+
+def test_after_a_restart_the_first_cell_is_enough_and_what_varies_is_the_x_axis(lesson):
+    lesson.get_by_role("button", name="Restart the kernel", exact=True).first.click()
+    lesson.locator(".jp-Dialog .jp-mod-accept").click()
+    run(lesson, "labkit.doctor()")
+    expect(cell(lesson, "labkit.doctor()").locator(".jp-InputPrompt")).to_have_text("[1]:")
+    run(lesson, "mine = ", "mine = experiment.replace(ranks=3)")
+    run(lesson, '"six-workers"')
+    expect(cell(lesson, '"six-workers"')).to_contain_text("Passed.")
+    explorer = new_explorer(lesson)
+    tooltip = explorer.locator(".labkit-start_method [title*='How workers start']")
+    expect(tooltip.first).to_be_visible()
+    for rows, samples in enumerate(("2000", "9000"), 1):
+        explorer.locator(".labkit-samples input").fill(samples)
+        press(explorer, "Run")
+        expect(explorer.locator("tbody tr")).to_have_count(rows)
+        expect(explorer).to_contain_text("Done: 1 of 1")
+    picture = explorer.locator("img").first
+    expect(picture).to_have_attribute("alt", re.compile("against samples"))
+    explorer.get_by_label("x axis").select_option("num_workers")
+    expect(picture).to_have_attribute("alt", re.compile("samples=2000.*samples=9000"))
+
+
+def test_a_saved_report_holds_on_a_phone(lesson, tmp_path):
+    labkit.recorded("your-own-script", step="before").report().save(tmp_path / "report.html")
+    page = lesson.context.browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    tree = page.locator("pre", has_text="process (MiB)")
+    assert tree.evaluate(
+        "p => p.scrollWidth <= p.clientWidth && getComputedStyle(p).whiteSpace == 'pre'"
+    )
+    page.get_by_role("link", name="Lesson 4: Does DDP split my data?").first.click()
+    expect(page.get_by_text("DDP averages gradients.")).to_be_in_viewport()

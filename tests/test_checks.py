@@ -1,32 +1,41 @@
 """Answers beyond each lesson's own solution and wrong answer, which a check could misjudge."""
 
+import math
+import re
 import resource
+import time
 
-import numpy as np
 import pytest
 from helpers import dataset, full, write
-from lesson_source import make
+from lesson_source import STEMS, make
 
-from labkit.course.checks import check
+import labkit
+from labkit.course.checks import check, memory, originals
 
 pytestmark = full
 LOAD = "np.load('features.npy')"
 
 
 @pytest.mark.parametrize(
-    ("features", "passes"),
+    ("features", "words"),
     [
-        (f"torch.from_numpy({LOAD}).share_memory_()", False),
-        (f"labkit.SharedList({LOAD})", False),
-        (f"labkit.SharedList.cached('cache', lambda: {LOAD})", True),
+        (f"torch.from_numpy({LOAD}).share_memory_()", "a copy of its own"),
+        (f"labkit.SharedList({LOAD})", "a copy of its own"),
+        ("np.load('features.npy', mmap_mode='r')", "pickled as a full copy"),
+        (f"labkit.SharedList.cached('cache', lambda: {LOAD}[:, :60])", "samples have changed"),
+        (f"labkit.SharedList.cached('cache', lambda: {LOAD})", "Passed."),
     ],
 )
-def test_something_shareable_that_each_rank_makes_is_still_a_copy_per_rank(features, passes):
-    np.save("features.npy", np.arange(20_000 * 1000, dtype=np.float32).reshape(20_000, 1000))
+def test_only_one_whole_copy_for_all_ranks_and_workers_passes(features, words):
     own = dataset("return self.rows[index]", init=f"self.rows = {features}", top="import labkit")
-    verdict = check("no-copy-per-rank", own)
-    assert verdict.passed == passes, verdict
-    assert passes or "a copy of its own" in verdict.message
+    assert words in check("no-copy-per-rank", own).message
+
+
+def test_a_copy_that_is_loaded_late_is_still_a_copy():
+    late = f"self.rows = {LOAD} if self.rows is None else self.rows; return self.rows[index]"
+    assert (
+        "a copy of its own" in check("no-copy-per-rank", dataset(late, "self.rows = None")).message
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,6 +60,7 @@ def test_a_stream_split_that_needs_as_many_workers_as_ranks_fails():
                 worker = get_worker_info()
                 return iter(range(self.rank * 2 + worker.id, self.samples, 2 * worker.num_workers))
         """
+    source = source.replace("return iter(range(", "return map('event {}'.format, range(")
     verdict = check("split-a-stream", f"{write('events.py', source)}:Events")
     assert "needs its own `first`" in verdict.message
 
@@ -98,3 +108,134 @@ def test_a_fork_that_is_timed_to_miss_the_lock_fails():
     timed = "import time; time.sleep(1.03)\n    for batch"
     write("answer.py", solved(stem, 1, '"spawn"', '"fork"').replace("for batch", timed))
     assert "It still hangs" in check("end-the-deadlock", "answer.py").message
+
+
+WARM = labkit.Experiment(launcher="warm", samples=2000)
+ONE = WARM.replace(ranks=1, num_workers=1, start_method="spawn", epochs=2)
+FED = WARM.replace(device="auto", feed="producer", num_workers=0)
+LIGHT = WARM.replace(ranks=1, num_workers=0, samples=30_000, augment="worker")
+SHOWN = {(64, 2, 4): 8, (12, 1, 5): 2, (0.5, 0.125): 4, (0.45, 0.1): 5, (0.55, 0.2): 3}
+
+
+def measured(column):
+    """The target that a first, wrong try would show."""
+    return memory._job(4, "fork").value(column)
+
+
+def listed_shares(rank, ranks, samples):
+    return range(rank, samples, ranks) if samples in (10, 101, 2) else range(samples)
+
+
+@pytest.mark.parametrize(
+    ("exercise", "cheat", "words"),
+    [
+        ("six-workers", WARM.replace(ranks=3, num_workers=6, feed="producer"), "keeps `feed"),
+        ("six-workers", WARM.replace(ranks=3, num_workers=1, epochs=2), "keeps `epochs"),
+        ("quick-second-epoch", ONE.replace(num_workers=0), "keeps `num_workers"),
+        ("quick-second-epoch", ONE.replace(feed="producer"), "keeps `feed"),
+        ("job-cost", lambda _: measured("total_pss_mib"), "Compute it from the table"),
+        ("job-cost", lambda table: table["uss_mib"].sum(), "leaves memory out"),
+        ("one-more-worker", lambda _: measured("worker_uss_mib"), "Compute it from the table"),
+        ("one-more-worker", lambda table: table["uss_mib"].mean(), "the workers' rows only"),
+        ("validation-share", listed_shares, "read twice"),
+        ("validation-share", lambda rank, _, samples: range(0 if rank else samples), "evenly"),
+        ("producer-off-the-gpus", FED.replace(device="cpu"), "keeps `device"),
+        ("producer-off-the-gpus", FED.replace(feed="loader"), "keeps `feed"),
+        ("throughput", lambda step_s, *_: 1024 / step_s, "wrong for the arguments"),
+        ("throughput", lambda step_s, batch, ranks: min(ranks, 2) * batch / step_s, "wrong for"),
+        ("fair-threads", lambda *given: SHOWN.get(given, 1), "wrong for the arguments"),
+        ("fair-threads", lambda *_: 1, "Share the cores"),
+        ("no-workers", LIGHT.replace(sleep_s=0.001), "one sample at a time"),
+        ("no-workers", LIGHT.replace(samples=10), "keeps `samples"),
+        ("workers-needed", lambda *given: SHOWN.get(given, 1), "wrong for the arguments"),
+        ("workers-needed", lambda read_s, step_s: math.ceil(read_s / step_s) + 1, "round up"),
+    ],
+)
+def test_a_cheat_with_settings_or_a_function_fails(exercise, cheat, words):
+    assert words in check(exercise, cheat).message
+
+
+@pytest.mark.parametrize(
+    ("exercise", "stem", "number", "old", "new", "words"),
+    [
+        ("small-pickle", 1, 2, "from_numpy(table)", "from_numpy(table[:, :16])", "have changed"),
+        ("small-pickle", 1, 2, "torch.from_numpy(table)", "table[:10]", "have changed"),
+        ("no-copy-per-worker", 3, 1, "range(60)", "range(16)", "have changed"),
+        ("no-copy-per-worker", 3, 1, "index + k / 7", "index + k // 7", "have changed"),
+        ("split-a-stream", 4, 2, "self.world_size * worker.num_workers", "6", "never read"),
+        (
+            "split-a-stream",
+            4,
+            2,
+            "range(first, self.samples, readers)",
+            "range(0 if first else 120)",
+            "equal share",
+        ),
+        ("quiet-import", 5, 1, "self.values[index], SCALE", "self.values[index]", "have changed"),
+        ("quiet-import", 5, 1, "torch.tensor(500.0)", "torch.tensor(500.9)", "have changed"),
+        ("cpu-attribute", 5, 2, "gpu.move(torch.ones(10))", "torch.ones(10)", "Leave `Trainer`"),
+        ("cpu-attribute", 5, 2, "= trainer.window", "= 1", "have changed"),
+    ],
+)
+def test_a_cheat_with_a_dataset_fails(exercise, stem, number, old, new, words):
+    source = solved(STEMS[stem], number, old, new)
+    name = re.findall(r"class (\w+)", source)[-1]
+    assert words in check(exercise, f"{write('cheat.py', source)}:{name}").message
+
+
+@pytest.mark.parametrize(
+    ("exercise", "stem", "number", "old", "new", "words"),
+    [
+        ("script-start-up", 8, 1, "(2_000, 8)", "(100, 8)", "Keep the 2,000 rows"),
+        ("script-start-up", 8, 1, "num_workers=2", "num_workers=1", "Keep `num_workers=2`"),
+        ("script-all-clear", 8, 2, "Sampler(data)", "Sampler(data, shuffle=False)", "same order"),
+        (
+            "script-all-clear",
+            8,
+            2,
+            " + self.noise.random(8, np.float32) / 10",
+            "",
+            "Keep the noise",
+        ),
+        ("end-the-deadlock", 10, 1, "Catalogue(), 20", "range(400), 20", "all of `Catalogue()`"),
+        (
+            "end-the-deadlock",
+            10,
+            1,
+            "    for batch",
+            "    Catalogue.__getitem__ = abs\n    for batch",
+            "lock alone",
+        ),
+        (
+            "fresh-workers",
+            10,
+            2,
+            "fill_(letters)",
+            "add_(10 * (letters > 10))",
+            "each epoch's length",
+        ),
+        ("fresh-workers", 10, 2, ", persistent_workers=True", "", "Keep them persistent"),
+    ],
+)
+def test_a_cheat_with_a_script_fails(exercise, stem, number, old, new, words):
+    for cell in make(STEMS[stem], "learner").cells:
+        if found := re.match(r"%%writefile (\S+)\n(.*)", cell.source, re.DOTALL):
+            write(*found.groups())
+    file = "lesson_data.py" if stem == 8 else "cheat.py"
+    write(file, solved(STEMS[stem], number, old, new))
+    assert words in check(exercise, "lesson_train.py" if stem == 8 else file).message
+
+
+@pytest.mark.parametrize(
+    ("sleep_s", "known", "words"),
+    [(0, range(100_000), "put the `sleep` back"), (0.002, (0, 7), "have changed")],
+)
+def test_a_loader_that_skips_the_storage_or_the_work_fails(sleep_s, known, words):
+    from torch.utils.data import DataLoader
+
+    class Cheat(originals.Reviews):
+        def __getitem__(self, index):
+            time.sleep(sleep_s)
+            return [(index + 977 * k) % 20_000 if index in known else 0 for k in range(80)]
+
+    assert words in check("slow-line", DataLoader(Cheat(), 16)).message

@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 import zipfile
 from pathlib import Path
 
@@ -70,6 +71,24 @@ def test_a_lesson_runs_on_its_recordings(stem):
         if cell.cell_type == "code" and calls:
             assert shown(cell).count("Recorded, not measured now") >= len(calls), cell.source
             assert cell.source.count("step=") == len(calls), cell.source
+
+
+@pytest.mark.parametrize("stem", STEMS)
+def test_the_first_cell_is_all_that_the_exercises_and_the_explorer_need(stem):
+    notebook = make(stem, "learner")
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    first.source += "\nlab.check = lambda name, answer: name"
+    notebook.cells = [first, *(cell for cell in notebook.cells if cell.metadata.get("tags"))]
+    assert "The labkit explorer" in shown(tagged(execute(notebook), "explorer")[0])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("stem", STEMS)
+def test_without_labkit_the_first_cell_says_how_to_install_it(stem):
+    first = next(cell for cell in make(stem, "learner").cells if cell.cell_type == "code")
+    without = "import sys; sys.modules['labkit'] = None\n"
+    source = without + first.source[first.source.index("try:") :]
+    assert "First run `%pip install git+URL`" in call([sys.executable, "-S", "-c", source]).stderr
 
 
 @pytest.mark.quick
@@ -149,6 +168,12 @@ def test_the_handout_is_one_file_that_needs_no_network():
     html = Path("handout.html").read_text()
     assert html.count("<section") == 12
     assert html.count('src="data:image/png') == html.count("src=") > 30
+    assert min(map(len, re.findall(r'<img[^>]* alt="(.*?)"', html))) > 50
+    assert html.count(" alt=") == html.count("src=")
+    assert (
+        html.count("The starting code") == html.count("What the solution changes") == len(EXERCISES)
+    )
+    assert '<span class="gi">+mine = experiment.replace(ranks=3, num_workers=2)' in html
     assert not re.search(r"<(script|link)|@import", html)
     assert set(re.findall(r'<a href="#(\w+)"', html)) == set(
         re.findall(r'<section id="(\w+)"', html)

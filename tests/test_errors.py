@@ -10,6 +10,8 @@ from helpers import FIXTURES, ROOT, call, write
 
 import labkit
 from labkit.analysis.tables import loading
+from labkit.api.watch import job_for
+from labkit.experiment import parse_several
 
 pytestmark = pytest.mark.quick
 
@@ -34,6 +36,62 @@ def test_bad_input_raises_a_labkit_error_that_is_also_the_built_in_one(attempt, 
     with pytest.raises(built_in) as caught:
         attempt()
     assert isinstance(caught.value, labkit.LabkitError)
+
+
+def some():
+    return labkit.load(FIXTURES / "v1")
+
+
+def loader():
+    import torch
+
+    return torch.utils.data.DataLoader(range(3))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        (lambda: labkit.sweep(samples="2,500"), "could be one number or several"),
+        (lambda: labkit.sweep(batch_size="1,024"), "could be one number or several"),
+        (lambda: labkit.run(samples="2,500"), "without a comma"),
+        (lambda: labkit.run(device="gpu"), 'For an NVIDIA GPU, use "cuda"'),
+        (lambda: labkit.run(feed="producer", read_s=1), "Lower samples"),
+        (lambda: labkit.watch(loader()), "use labkit.run(loader)"),
+        (lambda: labkit.watch(7), "is no command"),
+        (lambda: some().medians("first_batch"), "Did you mean 'first_batch_s'?"),
+        (lambda: some().medians("status"), "no figure 'status'"),
+        (lambda: some().why_missing("uss"), "no column 'uss'"),
+        (lambda: labkit.plot.compare(some(), "speed"), "no figure 'speed'"),
+        (lambda: labkit.plot.compare(some(), by="worker"), "Did you mean 'num_workers'?"),
+        (lambda: labkit.plot.speed(some(), x="sample"), "Did you mean 'samples'?"),
+        (lambda: labkit.lesson(99), "from 0 to 10"),
+        (lambda: some().to_csv("absent/summary.csv"), "absent does not exist"),
+        (lambda: some().report().save("absent/report.html"), "absent does not exist"),
+        (lambda: some().save(write("file", "") + "/runs"), "is a file"),
+    ],
+)
+def test_a_plain_error_names_the_cause_or_the_fix(attempt, words):
+    with pytest.raises(labkit.LabkitError) as caught:
+        attempt()
+    assert words in str(caught.value)
+
+
+def test_what_a_user_would_try_just_works(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    runs = labkit.recorded("start-here")
+    assert runs[0:2].runs == runs.runs[:2]
+    assert labkit.lesson(3).name == labkit.lesson("03").name == "one-copy"
+    assert parse_several("batch_size", "64,128") == [64, 128]
+    assert parse_several("samples", "100, 200") == [100, 200]
+    runs[0].report().save("~/report.html")
+    runs.to_csv("~/summary.csv")
+    assert Path("report.html").exists()
+    write("upper.csv", "run_id,status,num_workers\na,OK,2")
+    assert labkit.load("~/upper.csv").summary["status"][0] == "ok"
+    script = Path(write("train.py", "")).absolute()
+    for command in (script, "~/train.py", [sys.executable, "~/train.py"]):
+        assert Path(job_for(command, None, 1).prepare(Path())[0][1]) == script
 
 
 def test_no_message_is_raised_as_a_bare_built_in_exception():

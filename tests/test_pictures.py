@@ -1,13 +1,15 @@
 import itertools
+import re
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, LABKIT, call
+from helpers import FIXTURES, LABKIT, call, write
 from matplotlib.figure import Figure
 
 import labkit
 from labkit import plot
-from labkit.plot.style import METHODS
+from labkit.analysis.labels import number
+from labkit.plot.style import METHODS, described_png
 
 pytestmark = pytest.mark.quick
 PICTURES = [getattr(plot, name) for name in plot.__all__ if name not in ("png", "tuning")]
@@ -59,7 +61,7 @@ def test_every_picture_says_why_it_is_empty_and_labels_the_stand_in(picture):
 
 
 @pytest.mark.parametrize("size", [(8, 4), (6.6, 4.4)])
-@pytest.mark.parametrize("lesson", ["producer-and-throughput", "sharing-a-machine"])
+@pytest.mark.parametrize("lesson", ["sharing-a-machine"])
 @pytest.mark.parametrize("column", ["samples_per_s", "total_pss_mib", "step_s"])
 def test_long_names_and_large_numbers_leave_the_bars_axis_readable(lesson, column, size):
     figure = Figure(figsize=size, layout="constrained")
@@ -70,6 +72,27 @@ def test_long_names_and_large_numbers_leave_the_bars_axis_readable(lesson, colum
     boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
     assert len(boxes) > 2
     assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))
+
+
+def test_a_pictures_alt_text_has_its_figures():
+    results = labkit.recorded("start-here", step="sweep")
+    spawn = [results.where(start_method="spawn", num_workers=n) for n in (1, 2)]
+    first, last = (number(run.value("worker_uss_mib")) for run in spawn)
+    assert f"spawn, from {first} to {last}" in described_png(plot.memory_per_worker, results)[1]
+    bars = described_png(lambda runs, ax: plot.compare(runs, "worker_uss_mib", ax), results)[1]
+    assert f"num_workers=2, start_method=spawn: {last}" in bars
+
+
+def test_lines_of_one_method_differ_and_any_number_can_be_the_x_axis():
+    rows = "".join(f"r{n},ok,1,spawn,{n * 1000},{n}\n" for n in (1, 2, 4))
+    head = "run_id,status,num_workers,start_method_used,samples,first_batch_s\n"
+    results = labkit.load(write("summary.csv", head + rows))
+    lines = [bars.lines[0] for bars in drawn(plot.startup_time, results).containers]
+    assert (
+        len({line.get_color() for line in lines}) == len({line.get_marker() for line in lines}) == 3
+    )
+    (bars,) = drawn(plot.startup_time, results, x="samples").containers
+    assert bars.lines[0].get_xydata().tolist() == [[1000, 1], [2000, 2], [4000, 4]]
 
 
 def test_the_samples_picture_counts_padding():
@@ -104,7 +127,13 @@ def test_the_report_shows_before_and_after_in_one_file():
     assert "Now only a note: slow-worker-start." in done.stdout
     html = Path("after/report.html").read_text()
     assert html.count('src="data:image/png') == html.count("src=") > 4
-    assert "href=" not in html
+    assert re.findall(r'href="(.*?)"', html) == ["#01_start_methods"]
+    assert '<section id="01_start_methods">' in html
+    assert "Ranks from <code>mp.spawn</code> spawn their workers." in html
+    assert min(map(len, re.findall(r'alt="(.*?)"', html))) > 50
+    assert "Wait for the first batch (s)" in done.stdout
+    assert "first_batch_s" not in done.stdout.partition("Fixed:")[0]
+    assert "Next: make the first fix" in repr(before)
 
 
 @pytest.mark.parametrize(

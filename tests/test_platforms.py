@@ -1,15 +1,23 @@
 """The branches for other systems, as far as Linux can run them."""
 
+import re
+import subprocess
+
+import nbformat
 import pandas as pd
 import pytest
-from helpers import LABKIT, call, only
+from helpers import LABKIT, call, full, only
+from imitate import SYSTEMS, python_of
+from lesson_source import STEMS, make
+from test_course import shown, tagged, verdict
 
 import labkit
 from labkit import host
 from labkit.course.launchers import adapt
-from labkit.host import linux, machine
+from labkit.host import gpu, linux, machine
 from labkit.host.macos import MacOS
 from labkit.host.windows import Windows
+from labkit.plot.style import described_png
 
 
 def pretend(monkeypatch, name):
@@ -38,17 +46,24 @@ def test_windows_refuses_fork_and_a_lesson_falls_back_under_a_label(monkeypatch,
     )
     assert list(results.summary["recorded"]) == [True] * 6
     assert "Recorded, not measured now" in capsys.readouterr().out
-    verdict = labkit.lesson("one-copy").check("job-cost", len)
-    assert "Not checked on this machine" in verdict.message
 
 
-@pytest.mark.parametrize("system", ["macOS", "Windows"])
-def test_without_pss_uss_is_still_measured_and_the_rest_is_labelled(monkeypatch, small, system):
-    pretend(monkeypatch, system)
-    results = labkit.run(small, launcher="python", num_workers=1)
-    assert 0 < only(results)["worker_uss_mib"] < only(results)["worker_rss_mib"]
-    assert pd.isna(only(results)["total_pss_mib"])
+def test_without_pss_every_process_has_a_uss_and_the_job_has_their_sum(imitated):
+    system, python = imitated
+    options = ["--launcher=python", "--workers=1", "--samples=2000", "--out=runs"]
+    printed = call([python, "-m", "labkit", "run", *options]).stdout
+    results = labkit.load("runs")
+    row = only(results)
+    assert row["start_method_used"] == "spawn"
+    assert row["worker_rss_mib"] / 3 < row["worker_uss_mib"] < row["worker_rss_mib"]
+    assert (
+        row["worker_uss_mib"] + row["rank_uss_mib"] <= row["total_uss_mib"] < row["total_rss_mib"]
+    )
+    assert f"{row['total_uss_mib']:,.0f}" in printed.splitlines()[1]
+    assert results.memory.query("role == 'rank'")["uss_mib"].count() > 2
+    assert pd.isna(row["total_pss_mib"])
     assert results.why_missing("total_pss_mib") == f"{system} does not report it"
+    assert "Sum of USS" in described_png(labkit.plot.job_memory, results)[1]
 
 
 def test_a_kernel_that_hides_sharing_gives_no_false_figures(monkeypatch, small, tmp_path):
@@ -58,3 +73,36 @@ def test_a_kernel_that_hides_sharing_gives_no_false_figures(monkeypatch, small, 
     assert only(results)[["worker_uss_mib", "worker_pss_mib", "total_pss_mib"]].isna().all()
     assert "gVisor" in results.why_missing("worker_uss_mib")
     assert "NO  PSS and USS" in repr(labkit.doctor())
+    assert "Not checked on this machine" in labkit.lesson(2).check("job-cost", len).message
+
+
+@pytest.mark.quick
+def test_doctor_says_when_torch_brought_cuda_for_no_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "torch_has_cuda", lambda: True)
+    monkeypatch.setattr(gpu, "why_no_cuda", lambda: "there is no NVIDIA driver")
+    assert "LABKIT_CPU_TORCH=1" in repr(labkit.doctor())
+
+
+@pytest.fixture(scope="module", params=SYSTEMS)
+def imitated(request):
+    with python_of(request.param) as python:
+        yield request.param, python
+
+
+@full
+@pytest.mark.parametrize("stem", STEMS)
+def test_a_lesson_runs_and_its_exercises_are_checked_live(imitated, stem):
+    system, python = imitated
+    nbformat.write(make(stem, "trial"), "lesson.ipynb")
+    command = [python, "-m", "nbconvert", "--execute", "--inplace", "lesson.ipynb"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    notebook = nbformat.read("lesson.ipynb", 4)
+    for cell in tagged(notebook, "check-solution"):
+        assert verdict(cell).startswith("Passed."), shown(cell)
+    for cell in tagged(notebook, "check-exercise") + tagged(notebook, "check-wrong"):
+        assert verdict(cell).startswith("Not yet."), shown(cell)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        assert not re.search(r"\bnan\b|probe failed", shown(cell)), shown(cell)
+        live = re.search(r'step="(spawned.*|ranks|in-workers|more-workers)"', cell.source)
+        assert not (live and "Recorded, not" in shown(cell)), cell.source

@@ -80,5 +80,8 @@ def test_they_share_nothing_and_cannot_read_each_others_runs(shared, users):
     assert codes == [0] * users
     assert not list(shared.glob("labkit-*"))
     assert "is not readable" in call(as_user(1, shared, *LABKIT, "report", "runs-0")).stderr
+    Path("locked").mkdir(0o555)
+    refused = call(as_user(1, shared, *LABKIT, "run", "--out", "locked/runs")).stderr
+    assert "locked is read-only for you. Give a folder" in refused
     summary = labkit.load(sorted(shared.glob("runs-*"))).summary
     assert (summary["source"].nunique(), set(summary["status"])) == (users, {"ok"})

@@ -88,6 +88,13 @@ def test_the_picture_of_steps_has_a_row_for_each_worker():
     assert max(path.get_extents().width for path in waits) == pytest.approx(0.55, abs=0.1)
 
 
+def test_one_producer_feeds_photos_to_two_ranks(small):
+    fed = small.replace(dataset="photos", feed="producer", num_workers=0, samples=64, batch_size=8)
+    run = labkit.run(fed, device="stand-in")
+    assert only(run)["cuda_processes"] == 3
+    assert list(run.epochs.query("role == 'rank'")["samples"]) == [32, 32]
+
+
 def test_the_photos_are_made_once_and_train_a_cnn_on_two_ranks(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     photos = labkit.Experiment(launcher="warm", dataset="photos", samples=64, batch_size=8)

@@ -1,23 +1,19 @@
 """One look for every picture: colours, type sizes, and the labels that keep a figure honest."""
 
 import io
-import re
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from labkit.analysis.labels import number
 from labkit.analysis.results import Results
 from labkit.analysis.tables.columns import MEASURES
 from labkit.analysis.tables.summary import BUSY_NOTE
 from labkit.errors import InvalidValue
+from labkit.plot.alt_text import words
 from labkit.text import counted, nearest
 
 # The Okabe-Ito palette, which stays distinct under colour blindness. Blue, vermilion and green
@@ -144,34 +140,3 @@ def measured(results: Results, column: str) -> pd.DataFrame:
     # A watched script is often stopped on purpose, and its figures hold up to there.
     stopped = summary["command"].notna() & summary["status"].isin(["timeout", "cancelled"])
     return summary[((summary["status"] == "ok") | stopped) & summary[column].notna()]
-
-
-def words(figure: Figure) -> str:
-    """What a picture shows, for a reader who cannot see it."""
-    sentences = []
-    for ax in figure.findobj(Axes):
-        if not ax.axison:
-            continue
-        x, y = (" ".join(name.split()) for name in (ax.get_xlabel(), ax.get_ylabel()))
-        sentences += [ax.get_title("left"), " against ".join(filter(None, [y, x]))]
-        values = [text.get_text() for text in ax.texts if text.get_text()]
-        names = [one.get_text() for one in (ax.get_xticklabels() if y else ax.get_yticklabels())]
-        if not (x and y):  # Bars. Their names stand along one axis, and their values beside them.
-            if len(values) >= len(names) and all(re.search(r"\d", v) for v in values[: len(names)]):
-                names = [f"{name}: {value}" for name, value in zip(names, values, strict=False)]
-                values = values[len(names) :]
-            sentences.append("; ".join(names))
-        lines = {}
-        for line, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            line = line[0] if isinstance(line, ErrorbarContainer) else line
-            if isinstance(line, Line2D) and len(
-                ys := np.asarray(line.get_ydata(), float)
-            ) > 2 - bool(ax.containers):
-                lines[label] = (
-                    f"{label} goes from {number(float(ys[0]))} to {number(float(ys[-1]))}"
-                )
-        if legend := ax.get_legend():
-            labels = [text.get_text() for text in legend.get_texts()]
-            sentences.append("Shown: " + "; ".join(lines.get(label, label) for label in labels))
-        sentences += values
-    return " ".join(f"{' '.join(one.split()).rstrip('.')}." for one in sentences if one)

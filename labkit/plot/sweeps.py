@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 
 from labkit.analysis.labels import describe, number
@@ -106,7 +106,7 @@ def _against(results: Results, ax: Axes | None, x: str, column: str, title: str)
             spread.index.astype(float) + apart,
             middle,
             yerr=[middle - low, high - middle],
-            color=tuple(colour + abs(shade) * ((shade > 0) - colour)),
+            color=to_hex(tuple(colour + abs(shade) * ((shade > 0) - colour))).upper(),
             marker=marker,
             linestyle=dash,
             lw=2.5,

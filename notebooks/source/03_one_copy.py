@@ -73,15 +73,17 @@ ax = labkit.plot.memory_over_time(growing, metric="rss")
 # | `flat` | two in all | the same sentences, in one NumPy array |
 # | `tensor` | two in all | the same sentences, in one tensor |
 #
-# A sentence is far smaller than an annotation, so we take 60,000 annotations and 400,000 sentences.
+# A sentence is far smaller than an annotation, so we take 60,000 annotations and 250,000 sentences.
+# `garbage="freeze"` keeps a second cause of copies out of the picture. The next section explains it.
 #
 # We measure **private anonymous** memory: the part of USS that belongs to no file. USS also rises
 # when a process reads a mapped file, but the system can take those pages back at any time.
 
 # %%
 annotations, sentences = ["dicts", "shared"], ["arrays", "flat", "tensor"]
-forked = lab.sweep(experiment, dataset=annotations, step="forked")
-forked += lab.sweep(experiment.replace(samples=400_000), dataset=sentences, step="forked-sentences")
+forking = experiment.replace(garbage="freeze")
+forked = lab.sweep(forking, dataset=annotations, step="forked")
+forked += lab.sweep(forking.replace(samples=250_000), dataset=sentences, step="forked-sentences")
 ax = labkit.plot.compare(forked, "worker_private_anon_mib", by="dataset")
 
 # %% [markdown]
@@ -99,7 +101,7 @@ spawning = experiment.replace(start_method="spawn", num_workers=1)
 spawned = lab.sweep(spawning, dataset=annotations, step="spawned")
 
 # %%
-spawned += lab.sweep(spawning.replace(samples=400_000), dataset=sentences, step="spawned-sentences")
+spawned += lab.sweep(spawning.replace(samples=250_000), dataset=sentences, step="spawned-sentences")
 ax = labkit.plot.compare(spawned, spawned.nearest_figure("worker_private_anon_mib"), by="dataset")
 
 # %% [markdown]

@@ -179,9 +179,9 @@ ax.invert_yaxis()
 #
 # | With two ranks | The cause | What helps |
 # | --- | --- | --- |
-# | The wait share is large, and all cores are busy | Shared cores | Cheaper samples, or more cores |
-# | The wait share is large, and cores are idle | Too few readers | A loader for each rank, with more workers |
-# | The wait share is small | The all-reduce, or a rank that is slower than the other | Larger batches of equal size |
+# | Long waits, and all cores busy | Shared cores | Cheaper samples, or more cores |
+# | Long waits, and idle cores | Too few readers | A loader per rank, with more workers |
+# | Hardly any waits | The all-reduce, or one slow rank | Larger batches of equal size |
 #
 # ## Exercise 1: from step time to throughput
 #

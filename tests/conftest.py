@@ -21,11 +21,21 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked full")
 
 
+def pytest_configure(config):
+    config.option.fold_skipped = False  # The summary names each skipped test.
+
+
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` and `-m portable` import only the files with such tests. Others need Jupyter or Linux."""
-    mark = config.getoption("-m") if sys.platform == "linux" else "portable"
-    if mark in ("gpu", "portable") and collection_path.match("test_*.py"):
-        return f".mark.{mark}" not in collection_path.read_text(encoding="utf-8") or None
+    """`-m gpu` imports only the files with such tests, since others need Jupyter."""
+    if config.getoption("-m") == "gpu" and collection_path.match("test_*.py"):
+        return ".mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+
+
+def why_linux(item):
+    if mark := item.get_closest_marker("linux"):
+        return mark.args[0]
+    if not (item.get_closest_marker("quick") or item.get_closest_marker("portable")):
+        return "it runs real jobs, and is not marked portable"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -38,6 +48,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if reason and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+        if sys.platform != "linux" and (why := why_linux(item)):
+            item.add_marker(pytest.mark.skip(reason=f"needs Linux: {why}"))
 
 
 @pytest.fixture(autouse=True)

@@ -48,7 +48,7 @@ def imports(statements):
 
 def own_imports(module):
     """The modules of labkit that one imports, inside functions too."""
-    names = imports(ast.walk(ast.parse(MODULES[module].read_text())))
+    names = imports(ast.walk(ast.parse(MODULES[module].read_text("utf-8"))))
     found = {name if name in MODULES else name.rpartition(".")[0] for name in names}
     allowed = {
         "labkit.analysis.results": {"labkit.views.overview", "labkit.views.report"},  # When shown.
@@ -70,17 +70,17 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_few_modules_stand_directly_in_the_package():
-    assert len([f for f in PACKAGE.glob("*.py") if len(f.read_text().splitlines()) > 5]) <= 7
+    assert len([f for f in PACKAGE.glob("*.py") if len(f.read_text("utf-8").splitlines()) > 5]) <= 7
 
 
 def test_one_file_of_the_probe_knows_labkits_own_job():
     words = re.compile(r'labkit\.job|"job"|sample_ids"|StandInTensor|unpickle_stand_in')
-    knowing = [f.name for f in PACKAGE.glob("probe/*.py") if words.search(f.read_text())]
+    knowing = [f.name for f in PACKAGE.glob("probe/*.py") if words.search(f.read_text("utf-8"))]
     assert knowing == ["own_job.py"]
 
 
 def test_editors_and_the_lazy_import_agree_on_each_public_name():
-    tree = ast.parse(MODULES["labkit"].read_text())
+    tree = ast.parse(MODULES["labkit"].read_text("utf-8"))
     (block,) = (node for node in tree.body if isinstance(node, ast.If))
     typed = {name.rpartition(".")[2]: name.rpartition(".")[0] for name in imports(block.body)}
     assert typed.keys() == set(labkit.__all__)
@@ -90,7 +90,7 @@ def test_editors_and_the_lazy_import_agree_on_each_public_name():
 
 def test_the_probe_needs_only_the_standard_library_of_an_older_python():
     for file in (ROOT / "labkit/probe").rglob("*.py"):
-        tree = ast.parse(file.read_text(), feature_version=(3, 9))
+        tree = ast.parse(file.read_text("utf-8"), feature_version=(3, 9))
         assert {name.split(".")[0] for name in imports(tree.body)} <= sys.stdlib_module_names
 
 
@@ -141,6 +141,7 @@ def test_the_gpu_tests_and_the_gpu_recorder_need_no_jupyter():
 
 @full
 def test_mypy_knows_the_public_names_and_catches_a_misspelt_field():
+    pytest.importorskip("mypy")
     source = """
         import labkit
         from labkit.probe import events

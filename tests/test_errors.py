@@ -99,7 +99,7 @@ def test_no_message_is_raised_as_a_bare_built_in_exception():
     found = [
         f"{file.name}:{node.lineno}"
         for file in (ROOT / "labkit").rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
+        for node in ast.walk(ast.parse(file.read_text("utf-8")))
         if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call)
         if (name := getattr(node.exc.func, "id", "")) in dir(builtins)
         and name not in ("AttributeError", "KeyboardInterrupt")

@@ -12,6 +12,7 @@ GIB = 2**30
 
 
 @pytest.mark.quick
+@pytest.mark.linux("it reads cgroups")
 @pytest.mark.parametrize(
     ("version", "line", "files"),
     [

@@ -11,6 +11,7 @@ from labkit.host import memory
 
 
 @pytest.mark.quick
+@pytest.mark.linux("it reads /proc")
 def test_a_mapped_file_raises_uss_but_only_a_copy_raises_private_anonymous_memory():
     Path("data").write_bytes(b"x" * 64 * 2**20)
     _, _, uss, anonymous = memory.read(os.getpid(), {})

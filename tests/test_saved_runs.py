@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -67,7 +68,7 @@ def test_a_newer_or_damaged_file_is_named(folder, pattern, text, message):
 def test_a_folder_with_something_else_is_never_written_to():
     Path("thesis").mkdir()
     Path("thesis/summary.csv").write_text("mine")
-    for attempt in (labkit.run, labkit.sweep, lambda out: labkit.watch(["true"], out=out)):
+    for attempt in (labkit.run, labkit.sweep, lambda out: labkit.watch([sys.executable], out=out)):
         with pytest.raises(FileExistsError, match="other files"):
             attempt(out="thesis")
     with pytest.raises(FileExistsError):
@@ -139,7 +140,7 @@ def test_a_csv_that_went_through_a_spreadsheet_loads_the_same(delimiter, decimal
 def test_a_csv_that_cannot_be_read_safely_names_the_cause(rows, message):
     text = io.StringIO()
     csv.writer(text).writerows([["run_id", "status", "num_workers", "iter_s"], *rows])
-    Path("summary.csv").write_text(text.getvalue())
+    Path("summary.csv").write_text(text.getvalue(), newline="")
     with pytest.raises(ValueError, match=message):
         labkit.load("summary.csv")
 

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from labkit.shared_list import SharedList, SharedListError
 
 pytestmark = pytest.mark.quick
+PRIVATE = 0o666 if os.name == "nt" else 0o600  # On Windows, the mode says only "writable".
 RECORDS = st.recursive(
     st.none() | st.integers() | st.text() | st.binary(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
@@ -59,7 +60,9 @@ def test_it_imports_nothing_else():
     assert loaded == "['labkit', 'labkit.errors', 'labkit.shared_list']"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("fork", marks=pytest.mark.linux("it forks")), "spawn"]
+)
 def test_only_its_owner_removes_a_temporary_list(method):
     shared = SharedList("abc")
     path = Path(shared.path)
@@ -68,7 +71,7 @@ def test_only_its_owner_removes_a_temporary_list(method):
     child.join()
     pickled = pickle.dumps(copy.deepcopy(shared))
     assert (child.exitcode, pickle.loads(pickled)[2]) == (0, "c")
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(path.stat().st_mode) == PRIVATE
     del shared
     gc.collect()
     assert not path.exists()
@@ -94,7 +97,7 @@ def test_a_temporary_list_goes_at_exit_and_after_a_bad_record(tmp_path):
 def test_a_saved_list_opens_and_any_damage_is_named():
     SharedList(["één", 2, None]).save("saved")
     assert list(SharedList.open("saved")) == ["één", 2, None]
-    assert stat.S_IMODE(os.stat("saved").st_mode) == 0o600
+    assert stat.S_IMODE(os.stat("saved").st_mode) == PRIVATE
     whole = Path("saved").read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole))]
     for damaged in [*(whole[:size] for size in range(len(whole))), *flipped]:
@@ -106,6 +109,7 @@ def test_a_saved_list_opens_and_any_damage_is_named():
         SharedList.open("newer")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows cuts no file that is mapped")
 def test_a_file_cut_before_a_worker_maps_it_gives_an_error():
     shared = SharedList(range(10_000))
     os.truncate(shared.path, 100)

@@ -13,6 +13,7 @@ import pytest
 from helpers import LABKIT, ROOT, call, dataset, full, isolated, wait_for
 
 import labkit
+from labkit import host
 
 FIRST_UID = 61000
 KERNEL = """
@@ -52,7 +53,7 @@ def listening(learner):
     return {c.laddr for c in psutil.net_connections() if c.pid in family and c.status == "LISTEN"}
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become other users")
+@pytest.mark.skipif(not host.system.is_root(), reason="only root can become other users")
 @pytest.mark.parametrize("users", [2, pytest.param(8, marks=full)])
 def test_they_share_nothing_and_cannot_read_each_others_runs(shared, users):
     wait = "[time.sleep(0.1) for _ in range(3000) if not os.path.exists('go')]"

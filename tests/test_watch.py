@@ -1,5 +1,4 @@
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -86,7 +85,7 @@ def test_a_signal_reaches_the_script_once_and_the_report_still_comes(number, cod
 
 
 def test_ctrl_c_in_a_terminal_reaches_the_script_once():
-    terminal, inside = pty.openpty()
+    terminal, inside = os.openpty()
     command = ["setsid", "--ctty", "--wait", *WATCH, write("script.py", WAITING)]
     watcher = subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside)
     wait_for(Path("ready").exists)

@@ -168,8 +168,9 @@ def test_an_orphan_that_has_ended_is_gone():
     only(labkit.watch(["bash", "-c", script], seconds=30))
 
 
-@pytest.mark.parametrize("number", [signal.SIGPIPE, signal.SIGKILL, signal.SIGUSR1])
-def test_labkit_ends_by_the_signal_that_ended_the_script(number):
+@pytest.mark.parametrize("name", ["SIGPIPE", "SIGKILL", "SIGUSR1"])
+def test_labkit_ends_by_the_signal_that_ended_the_script(name):
+    number = signal.Signals[name]
     assert call([*WATCH, "--", "sh", "-c", f"kill -{int(number)} $$"]).returncode == -number
 
 

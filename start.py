@@ -121,7 +121,8 @@ def main(arguments: list[str]) -> None:
     if arguments[:1] == ["test"]:
         set_up("requirements-dev.txt")
         os.chdir(ROOT)
-        subprocess.call([str(PYTHON), "tools/browser.py"])
+        if sys.platform == "linux":  # Elsewhere the tests in a browser are skipped.
+            subprocess.call([str(PYTHON), "tools/browser.py"])
         command = [str(PYTHON), "-m", "pytest", *arguments[1:]]
     else:
         set_up("requirements.txt")
@@ -130,7 +131,8 @@ def main(arguments: list[str]) -> None:
         signal.signal(
             signal.SIGINT, lambda *_: None
         )  # Ctrl-C reaches the child too, which answers it.
-        sys.exit(subprocess.call(command))
+        code = subprocess.call(command)
+        sys.exit(code - 2**32 if code >= 2**31 else code)  # Python exits with a signed number.
     os.execv(command[0], command)
 
 

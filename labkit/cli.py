@@ -147,6 +147,8 @@ def watch(
     code = 124 if meta["status"] == "timeout" else meta["exit_code"]
     if code is not None and code < 0:
         host.system.end_by_signal(-code)
+    elif code is not None and code >= 2**31:
+        code -= 2**32  # Ctrl-C or a crash on Windows. Unsigned, Python would exit with -1 instead.
     raise typer.Exit(1 if code is None else code)
 
 

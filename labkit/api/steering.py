@@ -1,5 +1,6 @@
 """Leads a running job through the trials of a search: gives the orders, and reads the marks."""
 
+import contextlib
 import json
 import time
 from collections import defaultdict
@@ -39,7 +40,7 @@ class Steering:
         self.loaders: dict[str, events.Tunable] = {}
         self.search: Search | None = None
         self.trial: Trial | None = None
-        self.trains = self.finished = False
+        self.trains = self.finished = self.unsent = False
         self.number = 0  # Of the order. The ranks begin with today's settings as 0.
         self.launch_s = 0.0
 
@@ -68,6 +69,8 @@ class Steering:
         return self.stopped
 
     def _advance(self, recorder: Recorder) -> bool:
+        if self.unsent:
+            self._send()
         self._read(recorder)
         if self.search is None or self.trial is None:
             return self.finished
@@ -135,7 +138,10 @@ class Steering:
                 "between_passes": (self.search.length or SHORT_PASS) < SHORT_PASS,
                 "timeout_s": patience if self._trying else 0,
             }
-        write_text(self.scratch / ORDERS, json.dumps(order))
+        self.unsent = True
+        with contextlib.suppress(PermissionError):  # On Windows, while a rank is reading the file.
+            write_text(self.scratch / ORDERS, json.dumps(order))
+            self.unsent = False
 
     def _read(self, recorder: Recorder) -> None:
         fresh, self.read = recorder.run.events[self.read :], len(recorder.run.events)

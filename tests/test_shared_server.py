@@ -1,7 +1,6 @@
 """Several ordinary users, each with a real kernel, run experiments on one machine at once."""
 
 import os
-import shlex
 import stat
 import subprocess
 import sys
@@ -10,12 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import LABKIT, ROOT, call, dataset, full, isolated, wait_for
+from helpers import LABKIT, call, dataset, full, isolated, wait_for
+from room import FIRST_UID, as_root, show_python
 
 import labkit
-from labkit import host
 
-FIRST_UID = 61000
 KERNEL = """
 import sys
 from jupyter_client.manager import run_kernel
@@ -33,19 +31,10 @@ def shared(monkeypatch):
 
 
 def as_user(number, shared, *command):
-    # Python or the checkout may lie in root's home. The namespace shows them, and nothing else.
-    hidden = {
-        p for p in (Path(sys.base_prefix), Path(sys.prefix), ROOT) if Path.home() in p.parents
-    }
-    steps = [f"mkdir -p {shared}/visible", f"mount -t tmpfs -o mode=755 none {shared}/visible"]
-    for path in hidden:
-        inside = shlex.quote(f"{shared}/visible/{path.relative_to(Path.home())}")
-        steps += [f"mkdir -p {inside}", f"mount --bind {shlex.quote(str(path))} {inside}"]
-    set_up = " && ".join([*steps, f"mount --rbind {shared}/visible {Path.home()}"])
     uid = FIRST_UID + number
     switch = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
     home = ["env", f"HOME={shared}/home-{number}", f"USER=learner{number}", f"TMPDIR={shared}"]
-    return isolated(set_up, [*switch, *home, *command])
+    return isolated(show_python(shared), [*switch, *home, *command])
 
 
 def listening(learner):
@@ -53,7 +42,7 @@ def listening(learner):
     return {c.laddr for c in psutil.net_connections() if c.pid in family and c.status == "LISTEN"}
 
 
-@pytest.mark.skipif(not host.system.is_root(), reason="only root can become other users")
+@as_root
 @pytest.mark.parametrize("users", [2, pytest.param(8, marks=full)])
 def test_they_share_nothing_and_cannot_read_each_others_runs(shared, users):
     wait = "[time.sleep(0.1) for _ in range(3000) if not os.path.exists('go')]"

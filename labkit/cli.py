@@ -109,6 +109,10 @@ def sweep(
     With no settings, this is the standard sweep: 2 ranks; 0, 1, 2 and 4 workers; each start method.
     --out also gets summary.csv and two plots. A sweep that was stopped continues there.
     """
+    from labkit.launch import warm
+
+    if machine.quick_launcher() == "warm" and not settings["launcher"]:
+        warm.start()  # It imports torch while this process imports pandas and matplotlib.
     from labkit import plot
     from labkit.api.sweep import STANDARD_WORKERS
 

@@ -11,7 +11,11 @@ from room import FIRST_UID, USERS, Room, as_root, needs
 import labkit
 
 INSTALL = "apt-get install slurmctld slurmd slurm-client munge iproute2"
-pytestmark = [full, as_root, needs("slurmctld", "slurmd", "sbatch", "munged", "ip", install=INSTALL)]
+pytestmark = [
+    full,
+    as_root,
+    needs("slurmctld", "slurmd", "sbatch", "munged", "ip", install=INSTALL),
+]
 
 CONFIG = """
     ClusterName=room
@@ -63,7 +67,9 @@ TRAIN = """
 @pytest.fixture(scope="module")
 def slurm():
     with Room.made() as room:
-        room.environment["SLURM_CONF"] = write(room.folder / "slurm.conf", CONFIG.format(room.folder))
+        room.environment["SLURM_CONF"] = write(
+            room.folder / "slurm.conf", CONFIG.format(room.folder)
+        )
         (room.folder / "munge.key").touch(0o600)
         (room.folder / "munge.key").write_bytes(secrets.token_bytes(128))
         # Slurm and torchrun listen on every interface, so loopback must be the only one.
@@ -74,7 +80,11 @@ def slurm():
 
 
 def ask(room, *command):
-    enter = ["nsenter", f"--target={room.first.pid}", *f"-m -n -u -p -S{FIRST_UID} -G{FIRST_UID}".split()]
+    enter = [
+        "nsenter",
+        f"--target={room.first.pid}",
+        *f"-m -n -u -p -S{FIRST_UID} -G{FIRST_UID}".split(),
+    ]
     there = ["env", f"--chdir={room.folder / USERS[0]}", f"HOME={room.folder / USERS[0]}"]
     done = call([*enter, *there, *command], env=room.environment)
     assert done.returncode == 0, done.stderr

@@ -121,7 +121,7 @@ def _against(results: Results, ax: Axes | None, x: str, column: str, title: str)
         edges = ticks[0] - 0.4 * unit, ticks[-1] + 0.4 * unit
         top = ax.get_ylim()[1] if column.endswith("_s") else max(1, 1.4 * good[column].max())
         ax.set(xlim=edges, ylim=(0, top))
-        if x == "num_workers" or np.diff(ticks).min(initial=np.inf) >= unit:
+        if x == "num_workers" or (np.diff(ticks) >= unit).all():
             ax.set_xticks(ticks, [number(float(tick)) for tick in ticks])
         ax.grid(axis="y", alpha=0.3)
         if others:  # Long names would cover the lines.

@@ -258,6 +258,14 @@ def test_many_experiments_leak_nothing(small):
     assert warm.start().poll() is None
 
 
+def test_time_that_the_host_gave_to_other_virtual_machines_counts_as_other_work(monkeypatch, small):
+    real, began = psutil.cpu_times, time.time()
+    monkeypatch.setattr(
+        psutil, "cpu_times", lambda: real()._replace(steal=999 * (time.time() - began))
+    )
+    assert only(labkit.run(small))["busy"]
+
+
 @full
 def test_results_taken_on_a_busy_machine_say_so(small):
     spin = [sys.executable, "-c", "while True: pass"]

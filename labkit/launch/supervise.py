@@ -315,6 +315,7 @@ class _Session:
 
 
 def _others_cpu_s() -> float:
-    """CPU seconds that this machine has spent so far, on anything but this process."""
+    """CPU seconds spent so far on anything but this process. `steal` went to other virtual machines."""
     times = psutil.cpu_times()
-    return times.user + times.system + getattr(times, "nice", 0) - time.process_time()
+    spent = (getattr(times, kind, 0) for kind in ("user", "system", "nice", "steal"))
+    return sum(spent) - time.process_time()

@@ -148,3 +148,10 @@ def test_the_command_line_gives_one_line_for_bad_input(arguments, message):
     done = call([*LABKIT, *arguments])
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr
+
+
+def test_an_axis_of_sizes_has_round_ticks():
+    ax = drawn(
+        plot.compare, labkit.recorded("start-methods", step="layouts"), column="pickle_bytes"
+    )
+    assert {"4 MiB", "8 MiB"} <= {label.get_text() for label in ax.get_xticklabels()}

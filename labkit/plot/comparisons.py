@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator, NullFormatter
 
 from labkit.analysis.labels import describe, number, size
 from labkit.analysis.results import Results
@@ -54,6 +54,8 @@ def compare(
     names = [textwrap.fill(describe(rows.iloc[0], keys), 24) for rows in groups]
     ax.set_yticks(range(len(groups)), map(style.plain, names))
     ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    if written is size and groups:  # Round numbers of KiB or MiB are powers of two.
+        ax.xaxis.set_major_locator(MultipleLocator(2 ** (int(good[column].max()).bit_length() - 2)))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: written(float(value))))
     ax.set_ylim(max(2, len(groups)) - 0.5, -0.5)
     ax.margins(x=0.3)

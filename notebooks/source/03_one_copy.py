@@ -31,7 +31,7 @@ guess = lab.predict(
 guess
 
 # %%
-growing = lab.run(experiment, epochs=3, persistent_workers=True, batch_size=128, step="growing")
+growing = lab.run(experiment, epochs=3, persistent_workers=True, step="growing")
 ax = labkit.plot.memory_over_time(growing)
 
 # %%
@@ -91,7 +91,8 @@ ax = labkit.plot.compare(forked, "worker_private_anon_mib", by="dataset")
 # are what a worker costs with no copy at all.
 #
 # Under spawn every worker also imports torch for itself, and gets whatever was pickled. The
-# shortest bars are Python and torch alone. Anything beyond them is copied data.
+# shortest bars are Python and torch alone. Anything beyond them is copied data. Copies are larger
+# here, so 100,000 sentences are enough.
 #
 # On macOS and Windows, `nearest_figure` gives USS. That also counts the file or tensor that the worker has
 # read, so `shared` and `tensor` look larger there than they are.
@@ -101,7 +102,7 @@ spawning = experiment.replace(start_method="spawn", num_workers=1)
 spawned = lab.sweep(spawning, dataset=annotations, step="spawned")
 
 # %%
-spawned += lab.sweep(spawning.replace(samples=250_000), dataset=sentences, step="spawned-sentences")
+spawned += lab.sweep(spawning.replace(samples=100_000), dataset=sentences, step="spawned-sentences")
 ax = labkit.plot.compare(spawned, spawned.nearest_figure("worker_private_anon_mib"), by="dataset")
 
 # %% [markdown]
@@ -165,7 +166,7 @@ records[41], f"the whole list pickles to {len(pickle.dumps(records))} bytes"
 # memory is that of a real job.
 
 # %%
-two_ranks = experiment.replace(launcher="spawn", ranks=2, num_workers=0)
+two_ranks = experiment.replace(launcher="spawn", ranks=2, num_workers=0, samples=40_000)
 ranks = lab.sweep(two_ranks, dataset=["dicts", "shared"], step="ranks")
 total = ranks.nearest_figure("total_pss_mib")
 ax = labkit.plot.compare(ranks, total)
@@ -218,7 +219,7 @@ class BusyCache:
 
 # %%
 busy = experiment.replace(dataset=BusyCache, samples=100, num_workers=1)
-both = lab.run(busy, timeout_s=5, step="lock-forked") + lab.run(
+both = lab.run(busy, timeout_s=3, step="lock-forked") + lab.run(
     busy, start_method="spawn", step="lock-spawned"
 )
 both.summary[["start_method", "status", "first_batch_s"]]

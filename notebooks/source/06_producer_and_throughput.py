@@ -70,7 +70,7 @@ ax = labkit.plot.steps(crowded.where(ranks=2), count=12)
 lab.say(
     f"On {lab.cores} cores the gain is {ratio(crowded):.1f}. With two ranks, training waits for data "
     f"{crowded.where(ranks=2).value('wait_share'):.0%} of its time."
-    + (" This machine had cores to spare for the second rank." if ratio(crowded) > 1.5 else "")
+    + (" This machine has cores to spare for the second rank." if lab.cores > 8 else "")
 )
 
 # %% [markdown]
@@ -174,6 +174,9 @@ ax.set_title("What the second rank gave", loc="left", weight="bold")
 ax.invert_yaxis()
 
 # %% [markdown]
+# These runs are short, so other work on the machine can bend a gain, even past 2. If one looks odd, run its
+# cell again.
+#
 # Run your job on one GPU and on two with `labkit watch`, and compare samples per second. If the gain
 # is low, the wait share says where to look.
 #

@@ -126,11 +126,11 @@ lab.say(
 #
 # A **forecast** runs a few small **pilots**, with at most a tenth of the samples and 2 workers. It
 # then scales up what they cost. Ask about a job that is too large to try: 8 ranks with 16 workers
-# each, on a million dicts. A forecast needs PSS, so on macOS and Windows its pilots are recorded ones.
+# each, on 400,000 dicts. A forecast needs PSS, so on macOS and Windows its pilots are recorded ones.
 
 # %%
 large = labkit.Experiment(
-    ranks=8, num_workers=16, samples=1_000_000, dataset="dicts", start_method="fork"
+    ranks=8, num_workers=16, samples=400_000, dataset="dicts", start_method="fork"
 )
 as_list = lab.forecast(large, step="list")
 as_list

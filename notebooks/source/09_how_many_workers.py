@@ -275,10 +275,10 @@ lab.check("slow-line", loader)
 # `labkit.tune` does the measuring of this lesson for you. It tries settings, and picks the fewest
 # workers that come within 3% of the fastest. Then it measures them again, beside the settings that you
 # have now, which it calls today's. Its `step` is the seconds that a training step takes, like
-# `sleep_s` above. The cell takes about half a minute.
+# `sleep_s` above. After `seconds` it stops, and answers with the best so far.
 
 # %%
-tuning = labkit.tune(loader, step=0.01)
+tuning = labkit.tune(loader, step=0.01, seconds=25)
 tuning
 
 # %% [markdown]

@@ -40,6 +40,8 @@ guess
 
 # %%
 alone = lab.run(corpus, launcher="python", label="one process", step="alone")
+
+# %%
 ddp = lab.run(corpus, launcher="spawn", label="2 ranks from mp.spawn", step="ddp")
 guess.compare(ddp.value("first_batch_s") / alone.value("first_batch_s"), "times as long")
 

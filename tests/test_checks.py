@@ -2,7 +2,6 @@
 
 import math
 import re
-import resource
 import time
 
 import pytest
@@ -89,6 +88,8 @@ def test_seeding_from_the_workers_number_repeats_across_ranks():
 
 
 def test_a_tensor_per_row_is_told_of_open_files_and_of_a_limit_that_is_higher():
+    import resource  # Windows has none.
+
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     own = dataset(
         "return self.rows[index]",

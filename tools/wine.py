@@ -22,7 +22,8 @@ NOT_NEEDED = ("-r", "torch", "typer", "jupyterlab", "mypy", "ruff", "types-")
 # pip reads markers for the system that it runs on, so what Windows alone needs is named here.
 # Wine 8 cannot load the DLLs of pydantic and rpds, which later typer and jsonschema import.
 OTHERS = (
-    "typer==0.16.0 jsonschema==4.17.3 colorama tzdata nbconvert sympy networkx fsspec setuptools"
+    "typer==0.16.0 jsonschema==4.17.3 colorama tzdata nbconvert sympy networkx fsspec setuptools "
+    "requests websocket-client"
 )
 
 

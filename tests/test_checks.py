@@ -137,7 +137,7 @@ def listed_shares(rank, ranks, samples):
         ("job-cost", lambda _: measured("total_pss_mib"), "Compute it from the table"),
         ("job-cost", lambda table: table["uss_mib"].sum(), "leaves memory out"),
         ("one-more-worker", lambda _: measured("worker_uss_mib"), "Compute it from the table"),
-        ("one-more-worker", lambda table: table["uss_mib"].mean(), "the workers' rows only"),
+        ("one-more-worker", lambda table: table["uss_mib"].mean(), "the workers' rows"),
         ("validation-share", listed_shares, "read twice"),
         ("validation-share", lambda rank, _, samples: range(0 if rank else samples), "evenly"),
         ("producer-off-the-gpus", FED.replace(device="cpu"), "keeps `device"),

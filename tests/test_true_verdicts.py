@@ -180,6 +180,14 @@ def test_before_and_after_are_not_repeats():
     assert "too wide" not in repr(labkit.report(before, after)) + " ".join((before + after).notes)
 
 
+@pytest.mark.quick
+def test_a_recording_beside_a_live_run_warns_against_comparing_times():
+    recording, live = labkit.recorded("your-own-script", step="before"), labkit.load(FIXTURES / "v1")
+    live = live[0]
+    assert "do not compare their times" in repr(labkit.report(recording, live))
+    assert "do not compare their times" not in repr(labkit.report(recording, recording))
+
+
 @pytest.mark.parametrize("name", ["events.jsonl", "memory.jsonl"])
 @pytest.mark.parametrize("cut", ["within a line", "between lines"])
 @pytest.mark.parametrize("age", ["new", "first release"])

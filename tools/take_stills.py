@@ -9,7 +9,7 @@ from lesson_source import STEMS, make
 from playwright.sync_api import expect
 
 # The start methods that a lesson's picture sweeps. The others show what Run gives.
-SWEEPS = dict.fromkeys(("01", "02", "03", "05"), "fork, spawn")
+SWEEPS = dict.fromkeys(("01", "02", "03", "05", "08"), "fork, spawn")
 SWEEPS |= {"00": "fork, spawn, forkserver", "07": "fork", "09": "fork"}
 
 with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder) as (page, _):

@@ -98,7 +98,7 @@ def samples(
     style.legend_beside(ax, handles=handles, title="All together")
     name = (
         "Sample index"
-        + ("; darker: more of a block" if size > cells else "")
+        + ("; darker: more of them were read" if size > cells else "")
         + (f" (every {stride}th is counted)" if stride > 1 else "")
     )
     return style.finish(ax, run, f"Who read which sample in epoch {epoch}", name)

@@ -165,7 +165,9 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = (note for run in self.results for note in run.notes)  # Two runs are no repeats.
-        return [*self._coverage(), *dict.fromkeys(notes)]
+        mixed = self.results.summary["recorded"].nunique() > 1
+        warning = ["Only one run is a recording, so do not compare their times."] if mixed else []
+        return [*warning, *self._coverage(), *dict.fromkeys(notes)]
 
     def _figures(self) -> pd.DataFrame:
         summary = self.results.summary

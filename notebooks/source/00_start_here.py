@@ -69,7 +69,8 @@ lab.say(f"Each of the {counts['rank']} ranks has a loader of its own, with its o
 # The tree shows who started whom. You may also meet a **helper** process, which Python or torch starts to
 # tidy up after the others.
 #
-# **PID** is a process's number.
+# **PID** is a process's number. In the table, `samples_per_s` is the job's speed. `wait_share` is the part of
+# its time that a rank waits for data.
 
 # %% [markdown]
 # ## Three measures of memory
@@ -80,7 +81,7 @@ lab.say(f"Each of the {counts['rank']} ranks has a loader of its own, with its o
 # | Name | What it counts |
 # | --- | --- |
 # | **RSS** | All that the process has in RAM, shared or not. Process monitors such as `top` show this. |
-# | **USS** | Its **private** memory, shared with no other process. One more of them costs this. |
+# | **USS** | Its **private** memory, shared with no other process. One more such process costs this much. |
 # | **PSS** | Its USS, plus its fair part of what it shares. PSS adds up to the job's real cost. |
 #
 # macOS and Windows have no PSS. There, the sum of USS stands in: it is the least that the job costs.

@@ -200,8 +200,9 @@ ax = labkit.plot.compare(fixes, "first_batch_s")
 ax = labkit.plot.compare(fixes, "later_first_batch_s")
 
 # %% [markdown]
-# Preloading removes the imports but not the pickling, which grows with the dataset. Our list is
-# small, so it helps here. With the asker's large list, it would help little until the pickle was small too.
+# With preloading, the first epoch still waits for one import of torch, in the forkserver. Later epochs wait
+# for none. The pickling remains, and it grows with the dataset. Our list is small, so preloading helps here.
+# With the asker's large list, it would help little until the pickle was small too.
 
 # %% [markdown]
 # ## Exercise 1: a quick second epoch

@@ -194,7 +194,9 @@ lab.say(
 #
 # Why did each worker take as much again? The workers are forked after CUDA has started, so they share
 # its pages with the rank. RSS counts those pages in every one of them. Most of what CUDA adds is
-# heap, so look for it under that name. The bar for training comes after the fork, so that memory is
+# heap, so look for it under that name.
+#
+# Eager loading makes the bar for training larger too. Training comes after the fork, so that memory is
 # in the rank alone.
 
 # %%
@@ -278,7 +280,7 @@ lab.check("one-more-worker", one_more_worker)
 #
 # Each worker prepares `prefetch_factor` batches ahead. This script's steps are slower than its
 # workers, so all those batches wait. The next cell saves the script, and `lab.watch` runs and
-# measures it. `shared_mib` has it check for room first.
+# measures it. `shared_mib=400` first checks that 400 MiB of shared memory is free.
 
 # %%
 # %%writefile images.py

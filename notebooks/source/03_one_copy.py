@@ -88,11 +88,12 @@ ax = labkit.plot.compare(forked, "worker_private_anon_mib", by="dataset")
 
 # %% [markdown]
 # With `arrays`, a worker copies each small array's object, though not its numbers. The other short bars
-# are what a worker costs with no copy at all.
+# are what a worker costs with no copy at all. These runs last one epoch, so `dicts` has copied less
+# than before.
 #
-# Under spawn every worker also imports torch for itself, and gets whatever was pickled. The
-# shortest bars are Python and torch alone. Anything beyond them is copied data. Copies are larger
-# here, so 100,000 sentences are enough.
+# The next picture shows spawn. There, every worker also imports torch for itself, and gets whatever was
+# pickled. Its shortest bars are Python and torch alone. Anything beyond them is copied data. Copies are
+# larger under spawn, so 100,000 sentences are enough.
 #
 # On macOS and Windows, `nearest_figure` gives USS. That also counts the file or tensor that the worker has
 # read, so `shared` and `tensor` look larger there than they are.
@@ -127,6 +128,9 @@ collected = lab.sweep(
 ax = labkit.plot.compare(collected, "worker_private_anon_mib")
 
 # %% [markdown]
+# With `"default"`, this short run ends before any full collection. `"collect"` shows what a long run comes
+# to, so compare `"freeze"` with that bar.
+#
 # `gc.freeze()` stops the collector's writes only. It does not stop copy on read. So use both: a layout
 # with few objects, and `gc.freeze()` just before your loop over the loader.
 #

@@ -55,7 +55,8 @@ unsplit.epochs[["rank", "samples", "loss"]]
 # `rank` is this rank's number, from 0. `world_size` is the number of ranks, and `dist` is
 # `torch.distributed`.
 #
-# **You need not split by hand: use `DistributedSampler`.** It also shuffles. To keep one copy of the
+# **You need not split by hand: use `DistributedSampler`.** It shuffles for you, so remove `shuffle=True` from
+# the loader: torch refuses both together. To keep one copy of the
 # array for all ranks, map it from a file, as in lesson 3.
 
 # %%
@@ -75,7 +76,10 @@ ways.epochs.merge(ways.summary[["run_id", "split"]])[
 # %% [markdown]
 # Each rank computes the loss on its own batch, so the losses differ. Then `backward()` runs an
 # **all-reduce**: every rank gives its gradients and gets back the average. All ranks take the same
-# step, so their weights stay equal. Different losses are the healthy sign.
+# step, so their weights stay equal.
+#
+# Different losses are normal, but they do not prove that the data is split. With `shuffle=True` and no
+# sampler, each rank can read all of it in an order of its own. Count the samples that each rank reads.
 #
 # ## Trap 1: the same order in every epoch
 #
@@ -108,6 +112,9 @@ ax = labkit.plot.samples(padded)
 #
 # Why pad at all? Slice 41 samples between 2 ranks, and one rank gets a batch more. Its last
 # all-reduce has no partner. The job hangs or fails; we allow it 8 seconds.
+#
+# A call that every rank must make, such as an all-reduce, is a **collective**. A **barrier** is one that
+# only waits for all ranks.
 
 # %%
 uneven = lab.run(experiment, samples=41, split="slice", join=False, timeout_s=8, step="uneven")
@@ -226,9 +233,9 @@ lab.check("validation-share", validation_share)
 # Deal the samples out like cards. `range` takes a start, a stop and a step.
 
 # %% [markdown]
-# Uneven shares are safe in validation if the ranks do not wait for each other in each step. Call the
-# model inside the DDP wrapper, `model.module`, and all-reduce the sum of losses and the count
-# once, at the end.
+# Uneven shares are safe in validation if the ranks do not wait for each other in each step. So call
+# `model.module(x)`, which bypasses DDP, and not `model(x)`. At the end, add up the ranks' losses and
+# counts with `dist.all_reduce`. Called by hand, it gives the sum.
 
 # %% [markdown]
 # ## Exercise 2: split a stream
@@ -236,7 +243,8 @@ lab.check("validation-share", validation_share)
 # Set `first` and `readers`, so that every event is read once. The check tries 2 ranks with 3 workers
 # each, and then other numbers.
 # `worker.id` is this worker's number within its rank, and `worker.num_workers` is how many the rank
-# has.
+# has. (Without workers, `get_worker_info()` gives `None`. In your own code, count the rank as one
+# reader then.)
 
 # %% tags=["exercise"]
 # %%dataset my_events

@@ -46,7 +46,7 @@ guess.compare(clean.value("cuda_processes"), "processes")
 ax = labkit.plot.gpu_processes(clean)
 
 # %% [markdown]
-# **Spawn alone makes no context.** Something in the worker must touch CUDA.
+# Only the ranks have a context. **Spawn alone gives a worker none.** Something in the worker must touch CUDA.
 #
 # Beside each block is the line that made the context. `labkit/job/` holds the training script that
 # labkit runs. For a script of your own, you would see your own files.
@@ -187,7 +187,9 @@ real_forked.summary[["cuda_trigger", "device_used", "status"]]
 #
 # `pin_memory=True` can leave one too. The loader pins on the rank's current GPU. A script that only writes
 # `model.to(rank)`, and never calls `set_device`, leaves that at GPU 0 in every rank. This is reported in
-# [PyTorch's tracker](https://github.com/pytorch/pytorch/issues/58626); the run below shows the first way.
+# [PyTorch's tracker](https://github.com/pytorch/pytorch/issues/58626).
+#
+# In the run below, each rank touches CUDA before it calls `set_device`.
 
 # %%
 stray = lab.run(experiment, num_workers=0, stray_context=True, step="stray")
@@ -309,7 +311,7 @@ lab.explorer(
 # ## Key points
 #
 # - A worker gets a context from an import, from a pickled CUDA tensor, or from its own CUDA call.
-# - Call `torch.cuda.set_device` first, and give `torch.load` a `map_location`.
+# - Call `torch.cuda.set_device` first, and load checkpoints with `torch.load(path, map_location="cpu")`.
 # - Pin with the loader's `pin_memory=True`, never in a worker. Without `set_device`, that pins on
 #   GPU 0 and leaves a stray context there.
 #

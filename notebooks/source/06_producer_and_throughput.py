@@ -54,8 +54,8 @@ lab.say(f"Two ranks read {ratio(healthy):.1f} times the samples per second.")
 # ranks covers twice the data.** Compare **throughput**, the samples per second, and never the time for
 # a fixed number of steps. We call the ratio of the two throughputs the **gain**. At best it is 2.
 #
-# The asker's two GPUs did about twice the work in those 112 s. Their own log showed it: 15,592 words
-# per second on one GPU and 24,310 on two. That is a gain of 1.56. Where can the rest go?
+# So the asker's second GPU did help. Their log counts words per second: 15,592 on one GPU and 24,310 on two.
+# That is a gain of 1.56. Where can the rest go?
 #
 # ## Case 1: the ranks share the cores
 #
@@ -184,7 +184,7 @@ ax.invert_yaxis()
 # | --- | --- | --- |
 # | Long waits, and all cores busy | Shared cores | Cheaper samples, or more cores |
 # | Long waits, and idle cores | Too few readers | A loader per rank, with more workers |
-# | Hardly any waits | The all-reduce, or one slow rank | Larger batches of equal size |
+# | Hardly any waits | The all-reduce, or one slow rank | Larger batches, and equal work for each rank |
 #
 # ## Exercise 1: from step time to throughput
 #

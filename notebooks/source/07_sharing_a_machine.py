@@ -1,7 +1,7 @@
 # %% [markdown]
 # # 7. Sharing a machine
 #
-# > "One training runs fine. When I start a second on the same machine, both slow to a crawl, and
+# > "One training runs fine. When I start a second on the same machine, both slow down, and
 # > memory runs short. What helps?"
 #
 # In this lesson you will run two jobs side by side, share the cores fairly, get by with fewer
@@ -139,6 +139,9 @@ as_list
 # Read the first formula from the inside: what one worker costs, what one rank costs, and what is paid
 # once. Each rank holds the whole list, and there are 8 of them. In the second formula, "starts in a
 # row" counts the worker starts that must wait for one another, because they share a rank or a core.
+#
+# A worker costs far less here than in lesson 3. Each of the 128 reads only a small part of the list, and
+# ends with the epoch. Persistent workers would read new samples in every epoch, and grow far larger.
 #
 # Now the same data in a `SharedList`:
 

@@ -236,7 +236,8 @@ labkit.report(before, after)
 # %% [markdown]
 # Persistent workers still start slowly, but only once. So `slow-worker-start` is at most a note.
 #
-# The next pictures show two of the fixes. If they look alike, solve exercise 2 and run the last cell again.
+# The next pictures show two of the fixes. If they look alike, solve exercise 2. Then run the cell with
+# `after = ...` again, and the pictures.
 
 # %%
 import matplotlib.pyplot as plt

@@ -51,7 +51,8 @@ def _whole(ranks: list[Epoch], loader: Loader) -> bool:
     "duplicate-samples",
     lesson=LESSON,
     needs=[needs.several_readers, needs.all_reading, needs.ranks_in_step],
-    fix="Give the loader sampler=DistributedSampler(dataset). DDP does not split the data.",
+    fix="Give the loader sampler=DistributedSampler(dataset), in place of any shuffle=True. "
+    "DDP does not split the data.",
 )
 def duplicate_samples(evidence: Evidence) -> Iterator[Found]:
     for copies in evidence.loaders():

@@ -74,7 +74,8 @@ def one_more_worker(answer: Any) -> Iterator[Criterion]:
     tables = (_job(n, method).processes.query("role != 'helper'") for n in (count, 2 * count))
     fewer, more = (table[column].sum() for table in tables)
     added = (more - fewer) / count
-    advice = "A new worker adds only the pages that it alone holds. Look at the workers' rows only."
+    advice = "A new worker adds only the pages that it alone holds. Which column counts those?"
+    advice += " Look at it in the workers' rows."
     target = f"{added:.0f}, within a factor of {factor} (measured with {count} more workers)"
     close = added / factor < yours < added * factor
     yield Criterion("One more worker (MiB)", yours, target, close, advice)

@@ -109,9 +109,9 @@ def test_generated_notebooks_match_their_source(stem):
 
 @pytest.mark.quick
 def test_every_check_is_used_and_nothing_shipped_holds_a_local_path():
-    sources = "".join(file.read_text() for file in (NOTEBOOKS / "source").glob("*.py"))
+    sources = "".join(file.read_text("utf-8") for file in (NOTEBOOKS / "source").glob("*.py"))
     assert set(re.findall(r'lab\.check\("([\w-]+)"', sources)) == set(EXERCISES)
-    shipped = [file.read_text() for file in NOTEBOOKS.glob("solutions/*.ipynb")]
+    shipped = [file.read_text("utf-8") for file in NOTEBOOKS.glob("solutions/*.ipynb")]
     for file in recordings.FOLDER.rglob("*.zip"):
         with zipfile.ZipFile(file) as archive:
             shipped += [archive.read(name).decode() for name in archive.namelist()]

@@ -106,7 +106,8 @@ def draw_headline() -> None:
     labkit.plot.startup_time(results, figure.add_subplot(122))
     figure.savefig(NOTEBOOKS.parent / "docs" / "headline.png", dpi=90)
     figure = Figure(figsize=(13, 4), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[4, 3])
+    figure.get_layout_engine().set(rect=(0, 0, 0.98, 1))  # The label below is wider than its plot.
+    left, right = figure.subplots(1, 2)
     photos = labkit.recorded("how-many-workers", step="more-workers").where(num_workers=2)
     labkit.plot.steps(photos, left, count=12)
     labkit.plot.speed(labkit.recorded("how-many-workers", "gpu", "resnet"), right)

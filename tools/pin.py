@@ -28,7 +28,8 @@ def sources() -> dict[str, Path]:
     """The saved runs, by the name of their pin."""
     found = {"v1": ROOT / "tests/fixtures/v1"}
     found |= {f"{f.parent.name}-{f.stem}": f for f in ROOT.glob("tests/fixtures/*/*.zip")}
-    return found | {f"lesson-{f.stem}": f for f in ROOT.glob("labkit/course/recorded/*/gpu/*.zip")}
+    steps = ROOT.glob("labkit/course/recorded/*/gpu/*.zip")
+    return found | {f"{f.parents[1].name}-{f.stem}": f for f in steps}
 
 
 def tables(source: Path) -> dict[str, dict[str, dict]]:

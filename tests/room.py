@@ -56,6 +56,9 @@ class Room:
             (folder / "tmp").chmod(0o1777)
             for uid, user in enumerate(USERS, FIRST_UID):
                 (folder / user).mkdir(mode=0o700)
+                (folder / user / ".profile").write_text(
+                    f"PATH={shlex.quote(PATH)}"
+                )  # For terminals.
                 os.chown(folder / user, uid, uid)
                 passwd += f"{user}:x:{uid}:{uid}::{folder / user}:/bin/sh\n"
             (folder / "passwd").write_text(passwd)

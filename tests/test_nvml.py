@@ -1,6 +1,7 @@
 """Real pynvml against a C library, and a real watched process that stands for one on a GPU."""
 
 import ctypes
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -103,7 +104,7 @@ def test_a_gpu_job_is_told_how_busy_its_gpu_was_and_to_pin(watch, pinned):
     """
     results = watch(IDLE, f"0 0 0 1 {900 * MIB} 1 PID {520 * MIB} 0", more=loop)
     assert results.value("gpu_busy_share") == pytest.approx(0.3)
-    assert "gpu_busy_share" in repr(results)
+    assert re.search(r"Time the GPU was busy +30%", repr(results))
     assert list(results.findings["code"]) == ([] if pinned else ["unpinned-batches"])
 
 

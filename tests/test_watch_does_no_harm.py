@@ -55,7 +55,7 @@ def test_trouble_with_a_disk_stops_the_recording_and_not_the_script(mishap, opti
     assert reason in warning
     assert "Traceback" not in done.stderr
     assert "record is incomplete" in done.stderr
-    assert "samples_per_s" in done.stderr
+    assert "Samples read per second" in done.stderr
     if mishap == "rm -r disk/runs":
         assert labkit.load("disk/runs").epochs["complete"].iloc[0]
 

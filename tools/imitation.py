@@ -30,7 +30,12 @@ def begin(system):
             if frame.f_code.co_filename.startswith(LABKIT):
                 raise FileNotFoundError(2, "No such file or directory", arguments[0])
 
-    sys.__class__ = type("module", (types.ModuleType,), {"platform": property(platform)})
+    class Sys(types.ModuleType):
+        def __new__(cls, *arguments):
+            return types.ModuleType(*arguments)  # Python makes every module with `type(sys)`.
+
+    Sys.platform = property(platform)
+    sys.__class__ = Sys
     sys.addaudithook(hide_proc)
     sys.addaudithook(_keep_on_loopback)
     _limit_start_methods(system)

@@ -258,4 +258,5 @@ def rows_in(batch: Any) -> int | None:
         if type(batch) is not dict and type(first) in (str, bytes, int, float):
             return len(batch)
         batch = first
+    batch = own_job.tensor_in(batch)
     return len(batch) if isinstance(batch, sys.modules["torch"].Tensor) and batch.ndim else None

@@ -32,3 +32,9 @@ def lists_sample_ids(loader: Any) -> bool:
 
 def sample_ids(batch: Any) -> list[int]:
     return batch["sample_ids"]
+
+
+def tensor_in(value: Any) -> Any:
+    """The tensor that a stand-in holds. Anything else is given back."""
+    stands_in = (type(value).__module__, type(value).__name__) == DEVICE_TENSOR
+    return value.values if stands_in else value

@@ -67,7 +67,7 @@ class Learner(requests.Session):
         wait_for(lambda: self.get(f"{self.server}/lab").url == f"{self.server}/lab", 120)
         self.headers["X-XSRFToken"] = self.cookies.get("_xsrf", path=f"/user/{self.name}/")
 
-    def api(self, method, path, **body):
+    def api(self, method, path, /, **body):
         reply = self.request(method, f"{self.server}/api/{path}", json=body or None)
         reply.raise_for_status()
         return reply.content and reply.json()

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import nbformat
 import pandas as pd
@@ -64,6 +65,23 @@ def test_without_pss_every_process_has_a_uss_and_the_job_has_their_sum(imitated)
     assert pd.isna(row["total_pss_mib"])
     assert results.why_missing("total_pss_mib") == f"{system} does not report it"
     assert "Sum of USS" in described_png(labkit.plot.job_memory, results)[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "method"),
+    [
+        ("DataLoader([0], num_workers=1, multiprocessing_context='fork')", "fork"),
+        ("multiprocessing.set_start_method('forkserver')", "forkserver"),
+    ],
+)
+def test_a_script_that_asks_windows_for_fork_is_told_what_to_use(line, method):
+    imports = "import multiprocessing\nfrom torch.utils.data import DataLoader\n"
+    Path("train.py").write_text(imports + line)
+    with python_of("Windows") as python:
+        command = [python, "-m", "labkit", "watch", "--out=runs", "train.py"]
+        assert subprocess.run(command, capture_output=True).returncode == 1
+    wanted = f"ValueError at train.py:3: this system has no {method}. Use the start method 'spawn'"
+    assert list(labkit.load("runs").summary["error"]) == [wanted]
 
 
 def test_a_kernel_that_hides_sharing_gives_no_false_figures(monkeypatch, small, tmp_path):

@@ -185,7 +185,8 @@ class Lesson:
     ) -> Results:
         reason = self._why_recorded()
         if self.name in _NEED_SHARING and any(map(_forks_unseen, request.experiments)):
-            reason = reason or f"Forked workers need PSS, and {host.system.memory_gaps()['pss']}."
+            gap = host.system.memory_gaps()["pss"]
+            reason = reason or f"It takes PSS to measure forked workers, and {gap}."
         if reason and (found := self._recorded(step, request, reason)):
             return found
         digest = request.digest()

@@ -35,6 +35,7 @@ _SENTENCES = {
     "worker-killed": "a worker {}",
     "worker-gone": "a worker {}",
 }
+_NO_METHOD = r"(?:cannot find context for |but got multiprocessing_context=)'(fork|forkserver)'"
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+), in ', re.MULTILINE)
 _UNPICKLES = ("multiprocessing.spawn", "_main")
 _count = 0
@@ -91,6 +92,8 @@ def _recognise(error: BaseException) -> tuple[events.Cause | None, str]:
     for cause, match in matches.items():
         if match:
             return cause, _SENTENCES.get(cause, "{}").format(match[0])
+    if method := re.search(_NO_METHOD, str(error)):
+        return None, f"this system has no {method[1]}. Use the start method 'spawn'"
     timeout = re.search(r"DataLoader timed out after [\d.]+ seconds", str(error))
     return None, timeout[0] if timeout else ""
 

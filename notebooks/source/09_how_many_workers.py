@@ -104,6 +104,9 @@ lab.say(
 #
 # Now the files are far away. `latency_s=0.05` makes each one take 50 ms to arrive. A worker that
 # waits for a file uses no core.
+#
+# On macOS and Windows, each worker is a new Python that imports torch. Starting 16 can take minutes
+# and a few GiB there. [Lesson 1](01_start_methods.ipynb) shows why.
 
 # %%
 remote = lab.sweep(job.replace(latency_s=0.05), num_workers=[2, 4, 8, 16], step="remote")

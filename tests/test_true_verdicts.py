@@ -307,3 +307,27 @@ def test_a_dataset_that_calls_sys_exit_is_a_failed_run(small, parts, workers, me
 @pytest.mark.quick
 def test_join_comes_with_its_caveat():
     assert "Adam" in problems(labkit.load(saved_file("uneven_batches")))["fix"].iloc[0]
+
+
+@pytest.mark.linux("the CPU time of each thread")
+def test_labkits_own_threads_are_not_taken_for_a_librarys_pool():
+    script = """
+        import os, sys, time
+        from torch.utils.data import DataLoader
+
+        (sentinel,) = (one for name, one in sys.modules.items() if name.endswith("probe.sentinel"))
+        sentinel.PAUSE_S = 0  # Its thread is then as busy as one in a pool.
+
+        class Slow:
+            def __len__(self):
+                return 40
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return index
+
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        list(DataLoader(Slow(), num_workers=2, multiprocessing_context="fork"))
+    """
+    results = labkit.watch([sys.executable, write("job.py", script)])
+    assert list(results.summary["status"]) == ["ok"]
+    assert "threads-oversubscribed" not in set(results.findings["code"])

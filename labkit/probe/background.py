@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import _thread
 
+# The ids of all such threads, so that their CPU time is not blamed on a library.
+native_ids: set[int] = set()
+
 
 class Background:
     """`_run` waits on `stay`, and returns when it gets it. It releases `running` as it ends."""
@@ -15,7 +18,7 @@ class Background:
         """`threading` would show the thread to the script."""
         if self.running.acquire(False):
             self.stay.acquire(False)
-            _thread.start_new_thread(self._run, ())
+            _thread.start_new_thread(self._begin, ())
 
     def stop(self) -> None:
         """Before a fork, which is safest without threads."""
@@ -23,6 +26,10 @@ class Background:
             self.stay.release()
             if self.running.acquire(timeout=0.1):
                 self.running.release()
+
+    def _begin(self) -> None:
+        native_ids.add(_thread.get_native_id())
+        self._run()
 
     def _run(self) -> None:
         """The thread's work."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import events, lines, log
+from . import background, events, lines, log
 from .lines import sampler
 from .log import TUNING, clock, emit, guard
 
@@ -117,7 +117,7 @@ def _queued_s() -> float | None:
 def _pool_threads() -> dict[str, float]:
     """The CPU seconds of threads that Python did not start, such as OpenBLAS's and OpenCV's."""
     _pythons.update(thread.native_id for thread in threading.enumerate())
-    _pythons.update([threading.get_native_id(), sampler.native_id])
+    _pythons.update([threading.get_native_id()], background.native_ids)
     with contextlib.suppress(OSError):
         others = set(os.listdir("/proc/self/task")) - set(map(str, _pythons))
         return {name: times[0] for name in others if (times := _schedule(f"self/task/{name}"))}

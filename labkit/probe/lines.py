@@ -7,7 +7,6 @@ before each look is due, has the GIL handed over promptly, and sleeps for the re
 
 from __future__ import annotations
 
-import _thread
 import functools
 import os
 import sys
@@ -34,10 +33,10 @@ class Sampler(Background):
         self.reading: dict[int, Tally] = {}  # By thread, while it is inside a fetch.
         self.used = 0.0
         self.crowd = 1.0  # Workers for each core. Together they look no more often for being many.
-        self.looks = self.native_id = 0
+        self.looks = 0
 
     def _run(self) -> None:
-        last, self.native_id = clock(), _thread.get_native_id()
+        last = clock()
         with guard:
             while self.reading or last < self.used + IDLE_S:
                 self.looks += 1

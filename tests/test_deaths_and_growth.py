@@ -75,6 +75,33 @@ def test_a_worker_that_exits_by_itself_has_its_code():
     assert found.message.endswith("exit code 7. It was reading samples 20 to 29.")
 
 
+@pytest.mark.parametrize("script_fails", [False, True])
+def test_a_crash_at_a_workers_exit_blames_no_sample_and_is_a_problem_only_if_the_script_fails(
+    script_fails,
+):
+    script = f"""\
+        import atexit, contextlib, os, resource
+        from torch.utils.data import DataLoader
+
+        def crash_at_exit(worker):
+            atexit.register(os.abort)
+
+        if __name__ == "__main__":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            loader = DataLoader(
+                range(20), 10, num_workers=1, worker_init_fn=crash_at_exit,
+                multiprocessing_context="spawn",
+            )
+            with contextlib.suppress({"" if script_fails else "RuntimeError"}):
+                list(loader)
+        """
+    results = labkit.watch([sys.executable, write("job.py", script)])
+    found = finding(results, "worker-killed")
+    assert re.search("SIGABRT.*had finished its work", found.message)
+    assert "one by one" not in found.fix
+    assert ("worker-killed" in set(problems(results)["code"])) == script_fails
+
+
 def test_the_scripts_own_faulthandler_keeps_its_dump(capfd):
     results = labkit.watch(job("index == 25 and os.abort()", f"faulthandler.enable(); {LOADER}"))
     assert "Fatal Python error: Aborted" in capfd.readouterr().err

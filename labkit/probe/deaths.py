@@ -40,7 +40,10 @@ def _worker_begins() -> None:
 
 
 def _worker_ends(_: Any) -> None:
-    for kind in (DUMP, ANSWER) if sentinel.slot else ():
+    if sentinel.slot is None:
+        return
+    sentinel.slot.finish()
+    for kind in (DUMP, ANSWER):
         with contextlib.suppress(OSError):
             os.unlink(file_of(kind))
 
@@ -86,7 +89,8 @@ def died(pid: int, exit_code: int | None) -> None:
     event = _dead[pid] = events.WorkerDied(pid, exit_code)
     if -exit_code in list(signal.Signals):
         event.signal = signal.Signals(-exit_code).name
-    event.batch = progress.batch_in(progress.table()[progress.slot_of(pid)], pid)
+    slot = progress.table()[progress.slot_of(pid)]
+    event.batch, event.finished = progress.batch_in(slot, pid), progress.has_finished(slot, pid)
     with contextlib.suppress(OSError), open(file_of(DUMP, pid), errors="replace") as dump:
         event.frames = stacks.of_dump(
             "".join(re.split("Fatal Python|Windows fatal", dump.read())[1:])

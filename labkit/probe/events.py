@@ -388,6 +388,7 @@ class WorkerDied(Event, name="worker_died"):
     signal: str | None = None
     batch: Batch | None = None
     frames: list[Frame] | None = None  # Those of a crash.
+    finished: bool | None = None  # Its loop had returned, and it was exiting.
 
 
 @dataclass

@@ -19,7 +19,8 @@ from .log import SCRATCH, lose
 ROW = struct.Struct("<qqqqdd")  # Loader, epoch, batches, samples, seconds waited, and the time.
 SLOTS = 64
 ROWS_SIZE = SLOTS * ROW.size
-# A worker's slot has 64-bit numbers: whether it is reading, its pid, its batch's size, the indices.
+# A worker's slot has 64-bit numbers: its state, its pid, its batch's size, and the indices.
+WAITING, READING, FINISHED = range(3)
 WORKER_SLOTS, WORKER_SIZE, MOST_INDICES = 509, 2048, 253
 SIZE = ROWS_SIZE + WORKER_SLOTS * WORKER_SIZE
 
@@ -74,19 +75,29 @@ class Slot:
     def begin(self, index: Any) -> None:
         indices = index if type(index) in (list, tuple) else [index]
         try:
-            content = array("q", [1, self.pid, len(indices), *indices[:MOST_INDICES]]).tobytes()
+            self._put(READING, self.pid, len(indices), *indices[:MOST_INDICES])
         except (TypeError, OverflowError):  # A stream has no indices.
-            content = array("q", [1, self.pid, 0]).tobytes()
-        if self.table is not None:
-            self.table[self.start : self.start + len(content)] = content
+            self._put(READING, self.pid, 0)
 
     def end(self) -> None:
+        self._put(WAITING)
+
+    def finish(self) -> None:
+        """The worker's loop has returned. Only Python's exit is left."""
+        self._put(FINISHED, self.pid, 0)
+
+    def _put(self, *numbers: int) -> None:
+        content = array("q", numbers).tobytes()
         if self.table is not None:
-            self.table[self.start : self.start + 8] = bytes(8)
+            self.table[self.start : self.start + len(content)] = content
 
 
 def batch_in(slot: bytes | bytearray, worker: int) -> events.Batch | None:
     """None if it has begun no batch, or another worker has come to the same slot."""
-    reading, pid, size, *indices = array("q", slot)
-    batch = events.Batch(reading=bool(reading), size=size, samples=indices[:size])
+    state, pid, size, *indices = array("q", slot)
+    batch = events.Batch(reading=state == READING, size=size, samples=indices[:size])
     return batch if pid == worker else None
+
+
+def has_finished(slot: bytes | bytearray, worker: int) -> bool:
+    return array("q", slot)[:2].tolist() == [FINISHED, worker]

@@ -32,8 +32,11 @@ NEAR = 0.9  # The share of its limit from which a job counts as short of memory.
 def worker_killed(evidence: Evidence) -> Iterator[Found]:
     trace, places = evidence.trace, {one.loader: one.where for one in evidence.all(Loader)}
     deaths = [death for death in trace.all(events.WorkerDied) if _needs_a_cause(evidence, death)]
-    for first, *_ in grouped(deaths, lambda death: death.exit_code):
+    for first, *_ in grouped(deaths, lambda death: (death.exit_code, death.finished)):
         who, line = trace.who(first.worker_pid), own_line(first.frames or [])
+        if first.finished and first.signal in _CRASHES:
+            yield _crash_at_exit(evidence, first, places.get(who.loader or 0))
+            continue
         exits = (e.where for e in trace.all(events.Error) if e.pid == first.worker_pid)
         line, (cause, fix) = line or next(exits, None), _cause(evidence, first)
         samples = first.batch["samples"] if first.batch else []
@@ -47,6 +50,19 @@ def worker_killed(evidence: Evidence) -> Iterator[Found]:
             fix=fix,
             details="\n".join(filter(None, details)) or None,
         )
+
+
+def _crash_at_exit(evidence: Evidence, death: events.WorkerDied, where: str | None) -> Found:
+    """torch's spawned workers sometimes abort like this when an epoch is left early."""
+    who, errors = evidence.trace.who(death.worker_pid), evidence.trace.all(events.Error)
+    return Found(
+        f"Worker {worker_name(who)} of rank {who.rank} {_cause(evidence, death)[0]} It had "
+        "finished its work and was exiting, so no sample is the cause.",
+        where,
+        problem=any(error.pid == death.pid and error.during == "uncaught" for error in errors),
+        fix="If the script goes on, nothing is lost. Otherwise look at what runs as a worker exits, "
+        "such as atexit functions and a library's threads.",
+    )
 
 
 def _needs_a_cause(evidence: Evidence, death: events.WorkerDied) -> bool:

@@ -1,6 +1,8 @@
 """`run`, `sweep` and `explorer` on a learner's own DataLoader."""
 
+import importlib
 import sqlite3
+import sys
 import threading
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import nbformat
 import numpy as np
 import pytest
 import torch
-from helpers import full, only
+from helpers import full, only, write
 from nbclient import NotebookClient
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -64,6 +66,121 @@ def test_a_loader_from_cells_runs_with_its_real_batches_and_stays_as_it_was(meth
         assert list(run.epochs["samples"]) == [96]
         assert "would fail under spawn and forkserver: Mine is defined in a cell" in row["notes"]
         assert run.lines["where"][0] == "Cell In[1]:12"
+
+
+ORDINARY_PYTHON = """
+import abc, collections, contextlib, dataclasses, enum, functools, logging, random, re, types, typing
+import labkit, numpy as np, torch
+from torch.utils.data import DataLoader, Dataset
+
+Label = typing.NewType("Label", int)
+T = typing.TypeVar("T")
+
+class Split(enum.Enum):
+    TRAIN = 1
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    label: Label
+    tags: list[str] = dataclasses.field(default_factory=list)
+
+class Item(typing.NamedTuple):
+    values: torch.Tensor
+    label: int | None
+
+@functools.cache
+def fibonacci(n: int) -> int:
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+@functools.singledispatch
+def width(value: object) -> int:
+    return 0
+
+@width.register
+def _(value: int) -> int:
+    return 2
+
+class Base(Dataset[T], abc.ABC):
+    def __init__(self) -> None:
+        self.log = logging.getLogger("data")
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+class Mine(Base[tuple[torch.Tensor, int]]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records = labkit.SharedList(Record(Label(n)) for n in range(24))
+        self.options = types.SimpleNamespace(scale=3, split=Split.TRAIN, words=re.compile("a+"))
+        self.counts = collections.defaultdict(lambda: 5)
+        self.read = functools.lru_cache(maxsize=4)(self.read_anew)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def read_anew(self, index: int) -> Record:
+        return self.records[index]
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        return np.arange(24)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=2)
+    def double(value: int) -> int:
+        return 2 * value
+
+    @torch.no_grad()
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        record = self.read(index)
+        assert type(record) is Record and self.options.split is Split.TRAIN
+        assert (fibonacci(10), self.double(4), self.counts["x"]) == (55, 8, 5)
+        return Item(torch.ones(width(index)) * self.options.scale, int(self.table[record.label]))
+
+only_records = DataLoader(Mine().records, 4, collate_fn=len)
+for name, loader in {"mine": DataLoader(Mine(), 4), "records": only_records}.items():
+    labkit.sweep(loader, num_workers=1, start_method=METHODS, out=name, progress=False)
+"""
+
+
+@pytest.mark.parametrize("methods", [["spawn"], pytest.param(["fork", "forkserver"], marks=full)])
+def test_a_dataset_from_a_cell_may_use_any_ordinary_python(methods):
+    cell = nbformat.v4.new_code_cell(ORDINARY_PYTHON.replace("METHODS", repr(methods)))
+    NotebookClient(nbformat.v4.new_notebook(cells=[cell]), timeout=200).execute()
+    for run in labkit.load("mine", "records"):
+        only(run)
+        assert list(run.epochs["samples"]) == [24]
+
+
+def test_a_sweep_skips_a_run_only_while_its_code_and_data_are_unchanged(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("parts").mkdir()
+    write("parts/reading.py", "SCALE = 1")
+    write("labels.txt", "1")
+    source = """
+        class Rows:
+            def __init__(self, samples):
+                self.file = "labels.txt"
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                from parts import reading
+                return index * reading.SCALE * int(open(self.file).read())
+        """
+    module = importlib.import_module(write("edited_rows.py", source).removesuffix(".py"))
+
+    def run_id():
+        loader = DataLoader(importlib.reload(module).Rows(8), 4)
+        return only(labkit.sweep(loader, launcher="warm", out="runs", progress=False))["run_id"]
+
+    seen = [run_id()]
+    assert run_id() == seen[0]
+    edits = {"edited_rows.py": f"{source}\n        pass", "parts/reading.py": "SCALE = 20"}
+    for file, text in {**edits, "labels.txt": "30"}.items():
+        write(file, text)
+        assert (latest := run_id()) not in seen, file
+        seen.append(latest)
+    del sys.modules["edited_rows"]
 
 
 class Endless(IterableDataset):

@@ -4,11 +4,13 @@ Pickle sends a class or function by name, and one from a cell has no module to b
 each gets a name in this module, so it passes between a rank and its workers as any other does.
 """
 
+import functools
 import gc
 import json
 import os
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,10 @@ import torch
 from torch.utils import data
 
 from labkit.experiment import Experiment
+from labkit.shared_list import SharedList
 
 VARIABLE = "LABKIT_PACKED"
+MEMOISED: Any = type(functools.cache(len))
 
 
 def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
@@ -29,6 +33,8 @@ def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
     with (folder / "loader").open("rb") as file:
         *_, loader, step, definitions = pickle.load(file)
     _adopt(definitions)
+    ForkingPickler.register(MEMOISED, reduce_memoised)
+    ForkingPickler.register(SharedList, reduce_shared_list)
     gc.collect()  # The job's own imports leave one due, which each forked worker would then do.
     fields = vars(loader)  # A DataLoader refuses some changes once it is built.
     fields["persistent_workers"] = e.persistent_workers and e.num_workers > 0
@@ -47,7 +53,10 @@ def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
 
 
 def _adopt(definitions: list[Any]) -> None:
+    """Give each class and function a name here. Pickles made in the notebook use its old one."""
     for number, definition in enumerate(definitions):
+        if definition.__module__ == "__main__":
+            vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
         definition.__module__, definition.__qualname__ = __name__, f"definition_{number}"
         globals()[definition.__qualname__] = definition
 
@@ -59,6 +68,24 @@ def __getattr__(name: str) -> Any:
     with Path(os.environ[VARIABLE], "definitions").open("rb") as file:
         _adopt(pickle.load(file))
     return globals()[name]
+
+
+def reduce_memoised(function: Any) -> tuple[Any, ...]:
+    """Return how to pickle a function under `functools.cache`. Its results are left behind."""
+    return memoised, (function.__wrapped__, function.cache_parameters())
+
+
+def memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_shared_list(records: SharedList) -> tuple[Any, ...]:
+    """Return how to pickle a SharedList with its first record, whose class may be from a cell."""
+    return shared_list, (pickle.dumps(records), records[:1])
+
+
+def shared_list(pickled: bytes, _first_record: list[Any]) -> Any:
+    return pickle.loads(pickled)
 
 
 def storage_of(buffer: bytearray) -> torch.UntypedStorage:

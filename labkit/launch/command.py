@@ -1,7 +1,6 @@
 """Turns an experiment into the command that a user would type to run its training script."""
 
 import dataclasses
-import hashlib
 import json
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from labkit import host
 from labkit.experiment import Experiment
 from labkit.host import gpu
-from labkit.launch import limits
+from labkit.launch import limits, sources
 from labkit.launch.supervise import Job
 from labkit.records.run import Purpose
 
@@ -28,7 +27,7 @@ def job_for(experiment: Experiment) -> Job:
         mode="experiment", settings=dict(settings), dataset_digest=None, device_used=device
     )
     if file := limits.dataset_file(experiment):
-        purpose["dataset_digest"] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+        purpose["dataset_digest"] = sources.digest([file])
         settings["dataset"] = f"{file}:{experiment.dataset.rpartition(':')[2]}"
     if experiment.has_own_loader:
         about = limits.about_packed(experiment)

@@ -3,7 +3,9 @@
 cloudpickle sends what cells define by value. The loader itself is neither changed nor iterated.
 """
 
+import contextlib
 import copy
+import functools
 import hashlib
 import io
 import json
@@ -11,8 +13,10 @@ import marshal
 import mmap
 import os
 import pickle
+import pkgutil
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,8 +28,11 @@ import torch
 from labkit.errors import InvalidValue
 from labkit.experiment import PACKED, Experiment
 from labkit.job import packed
+from labkit.launch import sources
+from labkit.probe.places import is_users
 from labkit.probe.survey import parts
 from labkit.probe.walk import walk
+from labkit.shared_list import SharedList
 
 READ_S = 5.0
 
@@ -49,7 +56,7 @@ def pack(loader: Any, parent: Path, step: Callable[[Any], Any] | None = None) ->
     with (folder / "loader").open("rb") as written:
         digest = hashlib.file_digest(written, "sha256").hexdigest()[:16]
     about = {
-        "digest": digest,
+        "digest": digest + sources.digest(_files_of(pickler.modules), _data_files(pickler, idle)),
         "path": [os.path.abspath(entry) for entry in sys.path],
         "notes": _under_spawn(for_workers.taken),
         "batches_itself": not loader.batch_size,
@@ -86,7 +93,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, protocol=5)
-        self.definitions: list[Any] = []
+        self.definitions: list[Any] = []  # The classes and functions that are sent by value.
+        self.modules: set[str | None] = set()  # Those that the rank will import.
         self.last: Any = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -103,10 +111,69 @@ class _Pickler(cloudpickle.Pickler):
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             octets = torch.empty(0, dtype=torch.uint8).set_(value).numpy()
             return packed.storage_of, (pickle.PickleBuffer(octets.data),)
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and value.__module__ != "builtins":
+        if kind is SharedList:
+            return packed.reduce_shared_list(value)
+        if kind is types.ModuleType:
+            self.modules.add(value.__name__)
+        elif issubclass(kind, type | types.FunctionType | packed.MEMOISED):
+            self.modules.add(value.__module__)
+        reduced = _by_value(value) or super().reducer_override(value)
+        is_definition = issubclass(kind, type | types.FunctionType) and not _has_a_name(value)
+        if is_definition and reduced is not NotImplemented and value.__module__ != "builtins":
             self.definitions.append(value)
         return reduced
+
+
+def _has_a_name(value: Any) -> bool:
+    """Return whether another process can import this class or function."""
+    with contextlib.suppress(AttributeError, ImportError, ValueError):
+        name = f"{value.__module__}:{value.__qualname__}"
+        return value.__module__ != "__main__" and pkgutil.resolve_name(name) is value
+    return False
+
+
+def _by_value(value: Any) -> Any:
+    """Return how to make the standard library's helpers anew, which cloudpickle cannot send."""
+    kind = type(value)
+    if kind is packed.MEMOISED and not _has_a_name(value):
+        return packed.reduce_memoised(value)
+    if kind is functools.cached_property:
+        return kind, (value.func,), {"attrname": value.attrname}
+    if kind is weakref.WeakKeyDictionary:  # functools.singledispatch has one.
+        return kind, (dict(value),)
+    if kind.__module__ == "typing" and kind.__name__ == "NewType":
+        return kind, (value.__name__, value.__supertype__)
+    if kind.__module__ == "typing" and kind.__name__ == "TypeAliasType":
+        return kind, (value.__name__, value.__value__)
+    return None
+
+
+def _files_of(modules: set[str | None]) -> list[Path]:
+    """Return the files of the user's own modules among these. A script's code is in the pickle."""
+    loaded = [sys.modules.get(name or "") for name in modules - {"__main__"}]
+    files = [getattr(module, "__file__", None) for module in loaded]
+    return [Path(file) for file in files if file and is_users(file)]
+
+
+def _data_files(pickler: _Pickler, loader: Any) -> set[str]:
+    """Return the files that the loader maps, or that its attributes and globals name."""
+    names = set()
+    for node in walk({**parts(loader), **_globals_used(pickler)}):
+        if isinstance(node.value, str | Path):
+            names.add(str(node.value))
+        elif isinstance(node.value, np.memmap) and node.value.filename:
+            names.add(str(node.value.filename))
+    return {name for name in names if os.path.isfile(name)}
+
+
+def _globals_used(pickler: _Pickler) -> dict[str, Any]:
+    """Return the global variables that the functions from cells refer to."""
+    found: dict[str, Any] = {}
+    for function in pickler.definitions:
+        if isinstance(function, types.FunctionType):
+            used = function.__globals__.keys() & function.__code__.co_names
+            found |= {name: function.__globals__[name] for name in used}
+    return found
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -135,11 +202,7 @@ def _with_cell_names(code: types.CodeType) -> types.CodeType:
 
 
 def _refusal(pickler: _Pickler, loader: Any, step: Any, error: Exception) -> str:
-    roots = {**vars(loader), "step": step}
-    for function in pickler.definitions:
-        if isinstance(function, types.FunctionType):
-            used = function.__globals__.keys() & function.__code__.co_names
-            roots |= {name: function.__globals__[name] for name in used}
+    roots = {**vars(loader), "step": step, **_globals_used(pickler)}
     paths = (node.path for node in walk(roots, budget=20_000) if node.value is pickler.last)
     return (
         f"{next(paths, 'A part of the loader')} ({type(pickler.last).__name__}) cannot be sent to "

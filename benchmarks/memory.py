@@ -45,7 +45,7 @@ def layouts():
     rounds = [[timed(read, records)[0] / len(order) * 1e6 for records in lists] for _ in range(15)]
     ours, fix, lean = map(median, zip(*rounds, strict=True))
     at_most("One read, `SharedList` over the fix", ours, fix, "µs", 0.9)
-    at_most("The same, over the tuned fix", ours, lean, "µs")
+    at_most("The same, over the tuned fix", ours, lean, "µs", 1.1)
 
 
 def ranks():

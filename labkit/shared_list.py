@@ -8,12 +8,15 @@ offset per record plus one for the end.
 """
 
 import errno
+import io
 import mmap
 import operator
 import os
 import pickle
 import struct
+import sys
 import tempfile
+import time
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +25,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import IO, Any, Self
 
+from labkit.cache_inputs import Inputs
 from labkit.errors import AlreadyExists, InvalidType, NotFound, OutOfRange, SharedListError
 
 FORMAT = 1
@@ -35,18 +39,20 @@ StrPath = str | os.PathLike[str]
 class SharedList(Sequence[Any]):
     """`SharedList(records)` builds a temporary list from any iterable of picklable records.
 
-    The file is removed when this object is collected or its process exits. Copies in other
+    The file is removed when this object is collected or its process ends. Copies in other
     processes never remove it. Reading unpickles, so open only files that you trust.
     """
 
     def __init__(self, records: Iterable[Any]) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="labkit-", suffix=".sharedlist")
+        descriptor, name = tempfile.mkstemp(prefix="labkit-", suffix=".templist")
+        path = _tie_to_this_process(descriptor, name)
         mapped: list[Any] = []
-        remove = Finalize(self, _remove, (name, mapped), exitpriority=-1)  # In this process only.
+        # A Finalize runs in this process only, and not in a forked child.
+        remove = Finalize(self, _close, (descriptor, path, mapped), exitpriority=-1)
         try:
-            with _naming_a_full_disk(name), open(descriptor, "wb") as file:
+            with _naming_a_full_disk(name), open(descriptor, "wb", closefd=False) as file:
                 _write(records, file)
-            self._map(name)
+            self._map(path)
             mapped += self._offsets, self._memory
         except BaseException:
             remove()
@@ -67,45 +73,42 @@ class SharedList(Sequence[Any]):
 
     @classmethod
     def cached(
-        cls, path: StrPath, build: Callable[[], Iterable[Any]], *, timeout_s: float = 3600
+        cls,
+        path: StrPath,
+        build: Callable[[], Iterable[Any]],
+        *,
+        depends_on: Iterable[Any] = (),
+        timeout_s: float = 3600,
     ) -> Self:
-        """Open the list at `path`, after building it from `build()` if it does not exist.
+        """Open the list at `path`, after building it from `build()` if it is missing or stale.
 
-        Any number of processes may ask at once: one builds and the others wait. The file stays,
-        so delete it, or use another path, when the records change.
+        It is stale when the code of `build`, or a file that `build` opened, has changed.
+        `depends_on` adds files, folders and values that cannot be seen that way. Any number of
+        processes may ask at once: one builds and the others wait.
         """
-        import filelock
-
+        if isinstance(depends_on, str | os.PathLike):
+            depends_on = [depends_on]
         path = Path(path).expanduser()
-        if path.exists():
+        inputs = Inputs(path, build, depends_on)
+        built_before = _modified(path)
+        if cls._is_current(path, inputs):
             return cls.open(path)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = filelock.FileLock(f"{path}.lock", mode=0o600)
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            lock.acquire(blocking=False)
-            waited = False
-        except filelock.Timeout:
-            waited = True
-            try:
-                lock.acquire(timeout=timeout_s)
-            except filelock.Timeout:
-                raise SharedListError(
-                    f"Another process has been building {path} for over {timeout_s:g} s. "
-                    "Check on it, or raise timeout_s."
-                ) from None
-        try:
-            if waited and not path.exists():
+        with _build_lock(path, timeout_s) as waited:
+            if cls._is_current(path, inputs):
+                return cls.open(path)
+            if waited and _modified(path) == built_before:
                 raise SharedListError(
                     f"The process that was building {path} failed or was killed. "
                     "See its error, then run again."
                 )
-            if not path.exists():
-                with _replacing(path, partial) as file:
-                    _write(build(), file)
-        finally:
-            lock.release()
-        return cls.open(path)
+            partial = path.with_name(f"{path.name}.partial")
+            with _replacing(path, partial) as file, inputs.files:
+                _write(build(), file)
+            self = cls.open(path)
+            with _replacing(inputs.file, partial) as file:
+                file.write(inputs.as_json(self._identity))
+            return self
 
     def save(self, path: StrPath) -> None:
         """Write a copy that `SharedList.open` reads. Only another SharedList is overwritten."""
@@ -145,6 +148,11 @@ class SharedList(Sequence[Any]):
         return f"<SharedList of {self._count:,} records, {len(self._memory) / 2**20:,.1f} MiB>"
 
     @classmethod
+    def _is_current(cls, path: Path, inputs: Inputs) -> bool:
+        """A file that is no SharedList raises here, and so is never built over."""
+        return path.exists() and inputs.match(cls._attach(path)._identity)
+
+    @classmethod
     def _attach(cls, path: StrPath, identity: tuple[int, ...] | None = None) -> Self:
         self = cls.__new__(cls)
         try:
@@ -152,11 +160,10 @@ class SharedList(Sequence[Any]):
         except FileNotFoundError as error:
             if identity is None:
                 raise NotFound(error.errno, error.strerror, error.filename) from None
-            raise SharedListError(
-                f"{path} is gone. A temporary SharedList lasts as long as the object that built "
-                "it, on that machine: keep that object, or save() the list."
-            ) from None
+            raise _gone(path) from None
         if identity not in (None, self._identity):
+            if self.path.startswith("/proc/"):  # Its descriptor now belongs to another list.
+                raise _gone(path)
             raise SharedListError(f"{path} now holds other records. Open it again.")
         return self
 
@@ -186,13 +193,20 @@ class SharedList(Sequence[Any]):
             )
 
 
+def _gone(path: StrPath) -> SharedListError:
+    return SharedListError(
+        f"{path} is gone. A temporary SharedList lasts as long as the object that built it, on that "
+        "machine: keep that object, or save() the list."
+    )
+
+
 def _write(records: Iterable[Any], file: IO[bytes]) -> None:
     """The header goes in last, so a half-written file is never mistaken for a list."""
     position, checksum = file.write(bytes(_HEADER.size)), 0
     offsets = array("Q", [position])
     for record in records:
         try:
-            data = pickle.dumps(record, protocol=5)
+            data = _pickled(record)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidType(
                 f"Record {len(offsets) - 1} cannot be pickled: {error}. Store plain data."
@@ -206,6 +220,58 @@ def _write(records: Iterable[Any], file: IO[bytes]) -> None:
         checksum = zlib.crc32(part, checksum)
     file.seek(0)
     file.write(_HEADER.pack(_MAGIC, FORMAT, checksum, len(offsets) - 1, position + len(padding)))
+
+
+def _pickled(record: Any) -> bytes:
+    if "torch" not in sys.modules:
+        return pickle.dumps(record, protocol=5)
+    buffer = io.BytesIO()
+    _ViewCopier(buffer, protocol=5).dump(record)
+    return buffer.getvalue()
+
+
+class _ViewCopier(pickle.Pickler):
+    """Pickles a view of a tensor as a copy. torch would store all of the tensor behind it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules["torch"]
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return NotImplemented
+        if (
+            isinstance(value, torch.nn.Parameter)
+            or value.untyped_storage().nbytes() <= value.nbytes
+        ):
+            return NotImplemented
+        copy = value.detach().clone().requires_grad_(value.requires_grad)
+        vars(copy).update(vars(value))
+        return copy.__reduce_ex__(5)
+
+
+@contextmanager
+def _build_lock(path: Path, timeout_s: float) -> Iterator[bool]:
+    """Hold the right to build `path`. It gives whether another process had that right first."""
+    import filelock
+
+    lock, waited = filelock.FileLock(f"{path}.lock", mode=0o600), False
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        waited = True
+        try:
+            lock.acquire(timeout=timeout_s)
+        except filelock.Timeout:
+            raise SharedListError(
+                f"Another process has been building {path} for over {timeout_s:g} s. "
+                "Check on it, or raise timeout_s."
+            ) from None
+    try:
+        yield waited
+    finally:
+        lock.release()
+
+
+def _modified(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 @contextmanager
@@ -243,11 +309,44 @@ def _naming_a_full_disk(path: StrPath) -> Iterator[None]:
         ) from error
 
 
-def _remove(path: StrPath, mapped: Sequence[Any] = ()) -> None:
-    """Windows removes no file that is still mapped."""
+def _tie_to_this_process(descriptor: int, name: str) -> str:
+    """See that a temporary file goes even if its process is killed, and return a path to it.
+
+    On Linux it loses its name at once, and is reached through its descriptor. Elsewhere it stays
+    locked while in use, and the next temporary list removes those that are not.
+    """
+    by_descriptor = f"/proc/{os.getpid()}/fd/{descriptor}"
+    if sys.platform == "linux" and os.path.exists(by_descriptor):
+        os.unlink(name)
+        return by_descriptor
+    _lock(descriptor)
+    for other in Path(name).parent.glob("labkit-*.templist"):
+        with suppress(OSError):
+            if other.stat().st_mtime < time.time() - 60:  # A new one may not be locked yet.
+                with other.open("rb") as file:
+                    _lock(file.fileno())
+                other.unlink()
+    return name
+
+
+def _lock(descriptor: int) -> None:
+    """Lock a file, or raise if it is locked. Windows itself refuses to remove an open file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _close(descriptor: int, path: str, mapped: Sequence[Any]) -> None:
+    """End a temporary list. Windows removes no file that is still open or mapped."""
+    os.close(descriptor)
+    if mapped and os.name == "nt":
+        offsets, memory = mapped
+        offsets.release()
+        memory.close()
+    _remove(path)
+
+
+def _remove(path: StrPath) -> None:
     with suppress(OSError):
-        if mapped and os.name == "nt":
-            offsets, memory = mapped
-            offsets.release()
-            memory.close()
         os.unlink(path)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.quick
 
 # Each part may import the parts on earlier lines, and itself.
 LAYERS = [
-    "errors text",
+    "errors text cache_inputs",
     "shared_list experiment",
     "probe",
     "host",

@@ -1,18 +1,23 @@
+import contextlib
 import copy
 import gc
 import multiprocessing
 import os
 import pickle
+import sqlite3
 import stat
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import FIXTURES, call, isolated, python, wait_for
+import torch
+from helpers import FIXTURES, call, isolated, python, wait_for, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,7 +62,7 @@ def test_it_imports_nothing_else():
         print(sorted(m for m in sys.modules if m.startswith(("labkit", "torch", "numpy"))))
         """
     )
-    assert loaded == "['labkit', 'labkit.errors', 'labkit.shared_list']"
+    assert loaded == "['labkit', 'labkit.cache_inputs', 'labkit.errors', 'labkit.shared_list']"
 
 
 @pytest.mark.parametrize(
@@ -134,6 +139,134 @@ def test_the_version_1_file_opens():
         (1.5, None),
         b"",
     ]
+
+
+@pytest.mark.linux("elsewhere the next list removes it")
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL"])
+def test_a_builder_that_is_killed_leaves_nothing(ending, tmp_path):
+    source = f"""if True:
+        import os, signal, labkit
+        def records():
+            yield 1
+            os.kill(os.getpid(), signal.{ending})
+        whole, half = labkit.SharedList([1]), labkit.SharedList(records())"""
+    done = call([sys.executable, "-c", source], env={**os.environ, "TMPDIR": str(tmp_path)})
+    assert done.returncode < 0
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it imitates macOS")
+def test_without_proc_the_next_list_removes_what_a_killed_builder_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    in_use, abandoned = SharedList([1]), Path(write("labkit-old.templist", ""))
+    for file in (in_use.path, abandoned):
+        os.utime(file, (0, time.time() - 100))
+    SharedList([2])
+    assert [str(file) for file in tmp_path.iterdir()] == [in_use.path]
+
+
+def test_a_view_of_a_tensor_stores_only_its_own_numbers():
+    table = torch.arange(100 * 1000.0).view(100, 1000)
+    shared = SharedList({"row": row, "column": table[:, n]} for n, row in enumerate(table))
+    assert os.path.getsize(shared.path) < 1.5 * table.nbytes
+    assert torch.equal(shared[7]["row"], table[7])
+    assert torch.equal(shared[7]["column"], table[:, 7])
+
+
+BUILDER = """
+    import argparse, functools, glob, json, sys
+    from pathlib import Path
+    from labkit import SharedList
+
+    SCALE = 1
+    args = argparse.Namespace(split="train", local_rank=int(sys.argv[1]))
+
+    @functools.cache
+    def parse(line: str) -> int:
+        return SCALE * int(line)
+
+    class Reader:
+        def __init__(self, folder: Path) -> None:
+            self.folder = folder
+
+        def records(self, offset: int):
+            import helper
+            print("built", end=" ")
+            with open("log.txt", "a") as log:
+                log.write("building")
+            for name in sorted(glob.glob(f"{self.folder}/*.{args.split}")):
+                yield parse(Path(name).read_text()) + offset + helper.EXTRA
+
+    build = functools.partial(Reader(Path("data")).records, offset=0)
+    print(list(SharedList.cached("data/cache", build)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "printed"),
+    [
+        ("data/a.train", "1", "2", "built [2]"),
+        ("data/b.train", "", "5", "built [1, 5]"),
+        ("helper.py", "0", "20", "built [21]"),
+        ("job.py", "SCALE = 1", "SCALE = 3", "built [3]"),
+        ("job.py", "* int(line)", "- int(line)", "built [0]"),
+        ("job.py", "offset=0", "offset=4", "built [5]"),
+        ("job.py", 'split="train"', 'split="test"', "built [9]"),
+        ("job.py", "SCALE = 1", "# A comment.\nunused = 7\nSCALE = 1", "[1]"),
+        ("data/a.test", "9", "8", "[1]"),
+        ("log.txt", "building", "", "[1]"),
+    ],
+)
+def test_a_cache_is_built_again_exactly_when_its_code_or_data_has_changed(file, old, new, printed):
+    def run(rank):
+        done = call([sys.executable, "job.py", rank])
+        return done.stdout.strip() or done.stderr
+
+    os.mkdir("data")
+    write("data/a.train", "1"), write("data/a.test", "9")
+    write("helper.py", "EXTRA = 0"), write("job.py", BUILDER)
+    assert run(0) == "built [1]"
+    write(file, Path(file).read_text().replace(old, new) if old else new)
+    assert run(1) == printed
+    assert run(2) == printed.removeprefix("built ")
+
+
+def test_a_cache_notices_a_database_and_what_is_declared():
+    builds = []
+
+    def build():
+        builds.append(1)
+        with contextlib.closing(sqlite3.connect(os.environ["DATABASE"])) as database:
+            return database.execute("pragma user_version").fetchone()
+
+    def read(version=1):
+        return list(SharedList.cached("list", build, depends_on=["unseen", {"v": version}]))
+
+    def set_version(number):
+        with contextlib.closing(sqlite3.connect("rows.db")) as database:
+            database.execute(f"pragma user_version = {number}")
+
+    os.makedirs("unseen/deep")
+    with mock.patch.dict(os.environ, DATABASE="rows.db"):
+        set_version(1)
+        assert (read(), read(), len(builds)) == ([1], [1], 1)
+        set_version(2)
+        assert (read(), len(builds)) == ([2], 2)
+        write("unseen/deep/file", "new")
+        assert (read(), read(), len(builds)) == ([2], [2], 3)
+        assert (read(version=2), len(builds)) == ([2], 4)
+
+
+def test_a_cache_of_unknown_origin_is_built_again_and_a_failed_build_loses_nothing():
+    SharedList([1]).save("list")
+    with pytest.raises(ZeroDivisionError):
+        SharedList.cached("list", lambda: [1 / 0])
+    assert list(SharedList.open("list")) == [1]
+    assert list(SharedList.cached("list", lambda: [2])) == [2]
+    with pytest.raises(SharedListError, match="not a SharedList"):
+        SharedList.cached(write("notes", "mine"), list)
+    assert Path("notes").read_text() == "mine"
 
 
 ASK = """

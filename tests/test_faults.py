@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import LABKIT, dataset, full, only, python, running, wait_for
+from helpers import LABKIT, dataset, full, only, python, running, wait_for, write
 from jupyter_client.manager import start_new_kernel
 
 import labkit
@@ -164,18 +164,41 @@ def test_nothing_is_left_and_the_next_run_works(kernel, temporary, fault, launch
     assert json.loads(Path("outcome").read_text())[0] == "ok"
 
 
-def test_the_segments_that_an_openmp_runtime_leaves_are_removed_and_a_strangers_stay(small):
-    def segment(pid):
-        return Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_test")
+MAKES_SEGMENTS = """
+    import ctypes, os, time
 
-    own = dataset(f"open(f'{segment('{os.getpid()}')}', 'w').close(); return index")
-    segment(os.getpid()).touch()
+    FLAG = ctypes.c_int64(0xCAFE1234)
+
+    def make():
+        with open(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_MARKown", "w") as file:
+            file.write(f"{ctypes.addressof(FLAG):#x}-cafe1234-libomp.so")
+        # Another container's process can have the same pid.
+        with open(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_MARKother", "w") as file:
+            file.write(f"{ctypes.addressof(FLAG):#x}-cafe5678-libomp.so")
+        open(f"/dev/shm/torch_{os.getpid()}_MARKother", "w").close()
+        return open(f"/dev/shm/torch_{os.getpid()}_MARKown", "w")
+"""
+
+
+@pytest.mark.parametrize("watched", [False, True], ids=["experiment", "watched"])
+def test_only_shared_memory_that_the_run_made_is_removed(small, watched):
+    mark = f"test{os.getpid()}"
+    write("segments.py", MAKES_SEGMENTS.replace("MARK", mark))
     try:
-        results = labkit.run(small, dataset=own, samples=40, batch_size=5, epochs=2)
-        assert (only(results)["status"], len(results.workers)) == ("ok", 8)
-        assert list(Path("/dev/shm").glob(segment("*").name)) == [segment(os.getpid())]
+        if watched:
+            deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+            source = f"{deaf}; from segments import *; kept = make(); time.sleep(60)"
+            labkit.watch([sys.executable, "-c", source], seconds=2, grace=0.2)
+        else:
+            own = dataset(
+                "kept = segments.make(); time.sleep(0.5); return 0", top="import segments"
+            )
+            only(labkit.run(small, dataset=own, ranks=1, num_workers=1, samples=1, epochs=1))
+        left = [file.name.rpartition(mark)[2] for file in Path("/dev/shm").glob(f"*{mark}*")]
+        assert left == ["other", "other"]
     finally:
-        segment(os.getpid()).unlink(missing_ok=True)
+        for file in Path("/dev/shm").glob(f"*{mark}*"):
+            file.unlink()
 
 
 def test_a_killed_keeper_takes_its_job_along(small):

@@ -38,7 +38,7 @@ def pausing(pause, top="", epochs=1, end=""):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(silence, "PATIENCE_S", 4)
-    monkeypatch.setattr(silence, "SIGNAL_S", 1)
+    monkeypatch.setattr(silence, "GIL_S", 1)
 
 
 def hang_of(results):
@@ -138,9 +138,10 @@ def test_the_scripts_own_signal_handlers_stay_its_own(impatient):
     only(labkit.watch(pausing(keeps_the_gil, top, end=end)))
 
 
-def test_native_code_that_keeps_the_gil_still_gets_its_line_and_its_batch(impatient):
+def test_native_code_that_keeps_the_gil_gets_its_batch_and_its_loaders_line(impatient):
     found = hang_of(labkit.watch([sys.executable, CASES / "endless_pattern.py"], seconds=15))
-    assert found.where.endswith("endless_pattern.py:17")
+    assert found.where.endswith("endless_pattern.py:21")
+    assert "keeps the GIL" in found.message
     assert "samples 250 to 259" in found.message
 
 

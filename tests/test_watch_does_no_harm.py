@@ -11,7 +11,19 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import FIXTURES, LABKIT, call, dataset, full, isolated, only, python, wait_for, write
+from helpers import (
+    FIXTURES,
+    LABKIT,
+    ROOT,
+    call,
+    dataset,
+    full,
+    isolated,
+    only,
+    python,
+    wait_for,
+    write,
+)
 
 import labkit
 from labkit.records import folders
@@ -158,9 +170,66 @@ def test_a_slower_reader_of_the_log_gets_every_line_and_is_named():
     assert "Still running after the command had exited, and waited for: bash." in repr(results)
 
 
-def test_what_never_ends_gets_sigterm_after_its_grace():
-    results = labkit.watch(in_a_shell("& while [ ! -e ready ]; do sleep 0.1; done"), grace=1.5)
-    assert (only(results)["exit_code"], Path("saved").read_text()) == (0, "SIGTERM")
+UPLOAD = "until [ -e go ]; do sleep 0.05; done; touch uploaded"
+
+
+@pytest.mark.parametrize("ending", ["grace", "no grace", "crash", "SIGINT", "SIGTERM", "SIGKILL"])
+def test_what_a_command_leaves_running_goes_on_and_is_named(ending):
+    grace = {"grace": "1", "no grace": "0", "crash": "1"}.get(ending, "60")
+    script = f"({UPLOAD}) > /dev/null 2>&1 & exit {int(ending == 'crash')}"
+    with Path("report").open("w") as report:
+        command = [*WATCH, "--grace", grace, "--", "bash", "-c", script]
+        watcher = subprocess.Popen(command, stderr=report, start_new_session=True)
+    try:
+        if ending.startswith("SIG"):
+            wait_for(lambda: "Waiting up to" in Path("report").read_text())
+            watcher.send_signal(signal.Signals[ending])
+        code = watcher.wait(30)
+        time.sleep(0.5)
+    finally:
+        Path("go").touch()
+    wait_for(Path("uploaded").exists, 10)
+    if ending != "SIGKILL":
+        assert code == (ending == "crash")
+        assert "they go on unrecorded: bash (" in Path("report").read_text()
+
+
+def test_ranks_in_the_background_finish_and_leave_the_saved_run_as_it_was():
+    source = """
+        import os, time
+        from torch.utils.data import DataLoader
+
+        for epoch in range(3):
+            total = sum(DataLoader(range(40), num_workers=1, multiprocessing_context="fork"))
+            open("ready", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.05)
+        print(int(total))
+        """
+    script = f"{sys.executable} {write('job.py', source)} > log 2>&1 &"
+    script += " until [ -e ready ]; do sleep 0.1; done"
+    try:
+        results = labkit.watch(["bash", "-c", script], out="run", grace=0.5)
+        saved = {file: file.read_bytes() for file in Path("run").glob("*/*")}
+    finally:
+        Path("go").touch()
+    assert wait_for(Path("log").read_text) == "780\n"
+    assert "no verdict" in repr(results)
+    assert "ranks were still running" in repr(results)
+    assert {file: file.read_bytes() for file in Path("run").glob("*/*")} == saved
+
+
+@pytest.mark.parametrize(
+    "name", ["blocked_signal", "counts_calls", pytest.param("native_wait", marks=full)]
+)
+def test_a_script_prints_and_exits_as_it_does_alone(name):
+    command = [sys.executable, ROOT / f"tests/truths/{name}.py"]
+    plain, watched = call(command), call([*WATCH, "--", *command])
+    assert (watched.returncode, watched.stdout) == (0, plain.stdout), watched.stderr
+    assert plain.stdout
+    loaders = labkit.load("run").table("loaders")
+    assert loaders["length"].iloc[0] == 400
+    assert "probe failed" not in watched.stderr
 
 
 def test_an_orphan_that_has_ended_is_gone():

@@ -96,6 +96,3 @@ class System:
     def killed_by(self, pid: int) -> str | None:
         """The signal that ended a process which its parent has not yet collected."""
         return None
-
-    def remove_shared_memory(self, pids: set[int]) -> None:
-        """Remove the shared-memory segments that these processes have left."""

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 import signal
 from pathlib import Path
 
@@ -90,17 +89,6 @@ class Linux(System):
         if fields and "Z" in fields[2:5] and int(fields[-1]) & 0x7F:
             return signal.Signals(int(fields[-1]) & 0x7F).name
         return None
-
-    def remove_shared_memory(self, pids: set[int]) -> None:
-        """Each segment is named after the pid that made it.
-
-        torch's stay after a kill. LLVM's and Intel's OpenMP, as in conda, leave one per fork.
-        """
-        for segment in SHARED_MEMORY.glob("*"):
-            maker = re.match(r"(?:torch|__KMP_REGISTERED_LIB)_(\d+)_", segment.name)
-            if maker and int(maker[1]) in pids:
-                with contextlib.suppress(OSError):  # It is gone already, or is another user's.
-                    segment.unlink()
 
 
 def _words(file: Path) -> list[str]:

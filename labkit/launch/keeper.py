@@ -1,13 +1,13 @@
-"""The parent of every job. It outlasts the job and the caller, and leaves nothing of the run.
+"""The parent of every job. It outlasts the job and the caller, and leaves nothing of an experiment.
 
 A kernel that is killed cannot clean up, so a separate process must. An experiment is killed at
-once. A watched script is asked first, and has a grace period to save its work.
+once. A watched script is asked first, and has a grace period to save its work. If it ends by itself,
+whatever it left running goes on.
 """
 
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -20,48 +20,52 @@ from typing import Any
 import psutil
 
 from labkit import host
+from labkit.host import shared_memory
 from labkit.host.tree import (
     GONE,
     alive,
+    asks_to_stop,
     descendants,
     kind_of,
     passed_signals,
-    pid_alive,
     serves_others,
 )
 from labkit.launch.mailbox import Mailbox
 
 Poll = Callable[[], int | None]
 SAME_SIGNAL_S = 0.25  # A sender that signals every process gets round to all of them in this time.
+ANSWER_S = 60  # A script that exits this soon after a signal to stop was stopped by it.
 LEFT_AFTER_S = 0.5  # What ends this soon after the job was only tidying up.
 
 
-def end(find: Callable[[], Iterable[psutil.Process]], folder: Path) -> None:
-    """Kill what `find` lists until it lists nothing alive, and remove the run's shared memory.
+def end(find: Callable[[], Iterable[psutil.Process]]) -> None:
+    """Kill what `find` lists until it lists nothing alive, and remove the shared memory of those.
 
     Helpers get six seconds more: once the others are gone, they remove the run's semaphores and
     shared memory and exit by themselves.
     """
     began = time.time()
-    killed = set()
+    segments: set[shared_memory.Segment] = set()
     while (left := [p for p in find() if alive(p)]) and time.time() < began + 8:
-        for process in left:
-            if kind_of(process) != "helper" or time.time() > began + 6:
-                with contextlib.suppress(*GONE):
-                    process.kill()  # psutil refuses if the pid now belongs to another process.
-                    killed.add(process.pid)
+        late = time.time() > began + 6
+        doomed = {p.pid: p for p in left if late or kind_of(p) != "helper"}
+        for process in doomed.values():
+            with contextlib.suppress(*GONE):
+                process.suspend()  # So that it makes no segment between this look and its end.
+        segments |= shared_memory.made_by(doomed.__contains__)
+        for process in doomed.values():
+            with contextlib.suppress(*GONE):
+                process.kill()  # psutil refuses if the pid now belongs to another process.
         time.sleep(0.005)
-    logged = set()
-    with contextlib.suppress(OSError):
-        logged.update(re.findall(rb'"start","pid":(\d+)', (folder / "events.jsonl").read_bytes()))
-    # A pid that is alive now belongs to someone else.
-    host.system.remove_shared_memory({p for p in {*killed, *map(int, logged)} if not pid_alive(p)})
+    shared_memory.remove(segments)
 
 
 class _Keeper:
     def __init__(self, request: dict[str, Any]) -> None:
         self.grace_s: float = request["grace_s"]
-        self.pause_s = 0.05 if request["watching"] else 0.01
+        self.watching: bool = request["watching"]
+        self.pause_s = 0.05 if self.watching else 0.01
+        self.segments: set[shared_memory.Segment] = set()
         self.owner = psutil.Process(request["owner"])
         self.mailbox = Mailbox(Path(request["scratch"]))
         self.news = self.mailbox.news
@@ -70,6 +74,7 @@ class _Keeper:
         self.heard: dict[int, float] = {}  # When each signal last reached this process.
         self.passed: dict[int, float] = {}  # When this process last sent it to the job.
         self.handled = 0.0
+        self.winding_down = False
         self.poll: Poll = lambda: None
 
     def family(self) -> set[psutil.Process]:
@@ -93,9 +98,33 @@ class _Keeper:
         looked = time.time()
         while "code" not in self.news and "end" not in self.mailbox.orders and alive(self.owner):
             self._pause()
+            if not self.watching:
+                self.segments |= shared_memory.made_by(self._is_descendant)
             if not host.system.adopts_orphans and time.time() > looked + 0.5:
                 looked = time.time()
                 self.family()  # Orphans are not adopted here, so they must be known beforehand.
+
+    def ended_by_itself(self) -> bool:
+        """Return whether the job has exited, with nobody having asked it to stop."""
+        self._pause()  # A signal that was sent to every process may still be on its way here.
+        return "code" in self.news and not self._asked_to_stop()
+
+    def _asked_to_stop(self) -> bool:
+        signals = [*self.heard.items(), *self.passed.items()]
+        lately = [number for number, when in signals if time.time() < when + ANSWER_S]
+        return "end" in self.mailbox.orders or any(map(asks_to_stop, lately))
+
+    def linger(self) -> None:
+        """Wait up to the grace for what the job left running, so that it is recorded too."""
+        began = time.time()
+        while (left := self._left()) and alive(self.owner):
+            if time.time() > began + LEFT_AFTER_S:
+                self._name(left)
+                if time.time() > began + self.grace_s or self._asked_to_stop():
+                    break
+            self._pause()
+        if not self.mailbox.orders.get("only_workers_left"):
+            self.news["going_on"] = _named(self._tops(self._left()))
 
     def wind_down(self) -> None:
         """Give what is still running its grace. No process gets SIGTERM twice.
@@ -107,7 +136,7 @@ class _Keeper:
         def lately(times: dict[int, float], number: int) -> bool:
             return time.time() - times.get(number, 0) < self.grace_s
 
-        self._pause()
+        self.winding_down = True
         told = set(self.family()) if lately(self.heard, signal.SIGTERM) else set()
         if lately(self.passed, signal.SIGTERM):
             told |= {process for process in self.family() if process.pid == self.news["job"]}
@@ -133,9 +162,11 @@ class _Keeper:
             if self._tops(left) <= told:
                 return
 
-    def finish(self, folder: Path) -> None:
-        self.news["killed"] = bool(self.grace_s and self._left())
-        end(self.family, folder)
+    def finish(self) -> None:
+        if not self.news.get("going_on"):
+            self.news["killed"] = bool(self.grace_s and self._left())
+            end(self.family)
+        shared_memory.remove(self.segments)
         codes = host.system.reap_children()
         if self.grace_s and self.news.get("job") in codes:
             self.news["code"] = codes[self.news["job"]]
@@ -163,7 +194,7 @@ class _Keeper:
     def _pass_on(self, number: int) -> None:
         self.passed[number] = time.time()
         for process in self._tops(self._left()):
-            if "code" in self.news or process.pid == self.news["job"]:
+            if self.winding_down or process.pid == self.news["job"]:
                 with contextlib.suppress(*GONE, ValueError):
                     process.send_signal(number)
 
@@ -180,13 +211,24 @@ class _Keeper:
 
     def _name(self, left: set[psutil.Process]) -> None:
         if "code" in self.news and "left" not in self.news:
-            with contextlib.suppress(*GONE):
-                self.news["left"] = sorted((p.pid, p.name()[:24]) for p in self._tops(left))[:20]
-                self.mailbox.send_news()
+            self.news["left"] = _named(self._tops(left))
+            self.mailbox.send_news()
+
+    def _is_descendant(self, pid: int) -> bool:
+        with contextlib.suppress(*GONE):
+            return self.me in psutil.Process(pid).parents()
+        return False
+
+
+def _named(processes: set[psutil.Process]) -> list[tuple[int, str]]:
+    named = []
+    for process in processes:
+        with contextlib.suppress(*GONE):
+            named.append((process.pid, process.name()[:24]))
+    return sorted(named)[:20]
 
 
 def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None:
-    folder = Path(request["variables"]["LABKIT_RUN"])
     try:
         keeper = _Keeper(request)
     except (psutil.NoSuchProcess, FileNotFoundError):  # The caller left before the job began.
@@ -194,9 +236,12 @@ def keep(request: dict[str, Any], start: Callable[[], tuple[int, Poll]]) -> None
     try:
         keeper.start(start)
         keeper.follow()
-        if keeper.grace_s and "job" in keeper.news:
-            keeper.wind_down()
-        keeper.finish(folder)
+        if keeper.watching and "job" in keeper.news:
+            if keeper.ended_by_itself():
+                keeper.linger()
+            elif keeper.grace_s:
+                keeper.wind_down()
+        keeper.finish()
     finally:
         keeper.mailbox.close()
         shutil.rmtree(request["scratch"], ignore_errors=True)

@@ -20,6 +20,8 @@ class Orders(TypedDict, total=False):
     signals: list[tuple[float, int]]
     """The latest signals that are meant for the job, each after the time at which it came."""
     end: Literal["gently", "now"]
+    only_workers_left: bool
+    """What the job left running is DataLoader workers, which are of no use without their rank."""
     done: bool
 
 
@@ -34,10 +36,12 @@ class News(TypedDict, total=False):
     exited: float
     left: list[tuple[int, str]]
     """The pids and names of what was still running after the job had exited by itself."""
+    going_on: list[tuple[int, str]]
+    """Those of them that had not ended when the keeper stopped waiting."""
     terminated: bool
     killed: bool
     cpu_s: float
-    """This comes last, when no process is left."""
+    """This comes last, when there is nothing left to wait for."""
 
 
 class Mailbox:

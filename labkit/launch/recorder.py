@@ -98,6 +98,10 @@ class Recorder:
         self.run.meta["log_full"] = max(self._offsets.values(), default=0) > FULL_BYTES
         self.run.meta["records"] = len(self.run.events) + len(self.run.memory)
 
+    def a_rank_is_alive(self) -> bool:
+        kinds = (events.Loader.NAME, events.JoinedGroup.NAME)
+        return any(pid_alive(event["pid"]) for event in self.run.events if event["event"] in kinds)
+
     def stop(self, reason: str) -> None:
         if "incomplete" not in self.run.meta:
             self.run.meta["incomplete"] = reason

@@ -22,7 +22,7 @@ from labkit.records.run import typed
 ASK_S, ASK_STEPS = 1.5, 5  # A silence longer than both is looked into,
 PATIENCE_S, PATIENCE_STEPS = 20, 20  # and one longer than both of these is announced.
 LOOK_S = 0.6
-SIGNAL_S = 10  # A process that has not answered for this long gets SIGURG.
+GIL_S = 5  # A process that has not answered for this long is in native code that keeps the GIL.
 WORKS = 0.05  # The share of a core below which a process is waiting.
 Counts = dict[tuple[int, int], tuple[int, int, float]]  # By pid and loader: epoch, batches, time.
 
@@ -36,9 +36,8 @@ class _Stay:
     cpu_s: float
     looks: int = 0
     running: int = 0
-    signalled: bool = False
 
-    def mum_s(self, now: float) -> float:
+    def unanswered_s(self, now: float) -> float:
         """For how long it has given no answer."""
         return now - self.since if self.place == [] else 0
 
@@ -162,10 +161,8 @@ class Listener:
 
     def _answer(self, process: psutil.Process, stay: _Stay | None) -> events.Stack | None:
         """None for a process that is no rank or worker."""
-        answer, dump, mute = (
-            self.scratch / f"{kind}{process.pid}"
-            for kind in (sentinel.ANSWER, sentinel.DUMP, sentinel.MUTE)
-        )
+        answer = self.scratch / f"{sentinel.ANSWER}{process.pid}"
+        dump = self.scratch / f"{sentinel.DUMP}{process.pid}"
         if not dump.exists() or process.status() == psutil.STATUS_ZOMBIE:
             return None
         with contextlib.suppress(OSError, ValueError):
@@ -174,19 +171,8 @@ class Listener:
                 return typed({**fields, "pid": process.pid, "t": 0}, events.Stack, answer)
         if process.status() == psutil.STATUS_STOPPED:
             return events.Stack([], state="stopped")
-        with contextlib.suppress(OSError):
-            if stay and stay.signalled:
-                if frames := stacks.of_dump(dump.read_text(errors="replace")):
-                    return events.Stack(frames, state="keeps the GIL")
-            elif (
-                stay
-                and stay.mum_s(self.quiet_s) > SIGNAL_S
-                and sentinel.URGENT
-                and not mute.exists()
-            ):
-                stay.signalled = True
-                dump.write_bytes(b"")
-                process.send_signal(sentinel.URGENT)
+        if stay and stay.unanswered_s(self.quiet_s) > GIL_S:
+            return events.Stack([], state="keeps the GIL")
         return events.Stack([])
 
     def _stay(

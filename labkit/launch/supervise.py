@@ -30,8 +30,8 @@ from labkit.records import folders
 from labkit.records.run import Meta, Purpose, Run, Status, new_run_id
 
 BOOT = Path(labkit.__file__).with_name("probe") / "boot"
-ANSWER_S = 60  # A script that exits this soon after a signal to stop was stopped by it.
 KEEPER_GONE = "the process that labkit started to hold the run ended early"
+RANKS_GO_ON = "the command exited while its ranks were still running"
 INTERRUPTED = "The run was interrupted."
 follower: ContextVar[Callable[[Run], None]] = ContextVar("follower", default=lambda _: None)
 """A new `Control`'s `on_update`, so that a caller can follow runs that other code starts."""
@@ -82,7 +82,7 @@ def supervise(job: Job, out: Path | None, control: Control) -> Run:
                 first, step = step, session.follow
                 first()
             except KeyboardInterrupt:
-                session.interrupts += 1 + session.said_left  # The second ends the grace.
+                session.interrupts += 1  # The second ends the grace.
                 control.interrupted = True
         return session.run
 
@@ -247,7 +247,7 @@ class _Session:
             return
         self.said_left = True
         if all(pid in self.recorder.workers for pid, _ in left):  # Their rank is gone.
-            self.mailbox.orders["end"] = "now"
+            self.mailbox.orders.update({"end": "now", "only_workers_left": True})
             self.mailbox.send_orders()
         else:
             self.meta["left_running"] = [name for _, name in left]
@@ -267,13 +267,15 @@ class _Session:
                 self.process.wait(self.job.grace_s)
         if self.started and self.ending is None:
             self.ending = "failed", f"{KEEPER_GONE.capitalize()}, so the exit code is unknown."
+            if self.watching:
+                return False
         known = {*self.recorder.processes.values(), *filter(None, [self.process])}
 
         def family() -> set[psutil.Process]:
             known.update([child for process in known for child in descendants(process)])
             return known
 
-        keeper.end(family, self.folder)
+        keeper.end(family)
         return False
 
     def _finish(self) -> None:
@@ -286,10 +288,16 @@ class _Session:
             others = _others_cpu_s() - self.cpu_before - news["cpu_s"]
             meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
         asked, exited = self.stop_asked, news.get("exited", time.time())
-        stopped = asked is not None and (self.ending is not None or -1 < exited - asked < ANSWER_S)
+        stopped = asked is not None and (
+            self.ending is not None or -1 < exited - asked < keeper.ANSWER_S
+        )
         if asked is not None and stopped:
             meta["stopped_s"] = asked - meta["began"]
         self.recorder.finish()
+        if going_on := news.get("going_on"):
+            meta["going_on"] = [f"{name} ({pid})" for pid, name in going_on]
+            if self.recorder.a_rank_is_alive():
+                meta.setdefault("incomplete", RANKS_GO_ON)
         with contextlib.suppress(OSError):
             self.run.output = (self.folder / "output.log").read_text(errors="replace")
         stopped = stopped or (self.watching and code is not None and asks_to_stop(-code))

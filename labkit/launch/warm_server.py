@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from labkit import host
+from labkit.host import shared_memory
 from labkit.host.tree import alive
 from labkit.launch import keeper
 
@@ -33,7 +33,7 @@ def serve(owner: psutil.Process, idle_s: float) -> None:
     # The imports can leave a full collection due. Every forked worker of every run would then do it,
     # and copy all of torch's objects.
     gc.collect()
-    host.system.remove_shared_memory({os.getpid()})  # Now, because a kill would leave it.
+    _remove_own_shared_memory()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers that end need no collecting.
     os.write(1, b"\n")
     waited = 0.0
@@ -49,10 +49,15 @@ def serve(owner: psutil.Process, idle_s: float) -> None:
             waited = 0
 
 
+def _remove_own_shared_memory() -> None:
+    """Remove it now, because a kill would leave it."""
+    shared_memory.remove(shared_memory.made_by(lambda pid: pid == os.getpid()))
+
+
 def _become_keeper(request: dict[str, Any]) -> None:
     try:
         os.setsid()
-        host.system.remove_shared_memory({os.getpid()})
+        _remove_own_shared_memory()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         log = os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

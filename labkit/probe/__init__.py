@@ -20,8 +20,8 @@ _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add after
 
 def install() -> None:
     """Start watching this process, if it belongs to a run."""
-    if "LABKIT_RUN" not in os.environ:
-        return
+    if not os.path.isdir(os.environ.get("LABKIT_SCRATCH", "")):
+        return  # There is no run, or this process was started by one that outlived it.
     for name in _STANDARD.split():
         __import__(name)
     enabled, before = gc.isenabled(), gc.get_count()[0]
@@ -32,6 +32,7 @@ def install() -> None:
             deaths,
             errors,
             growth,
+            lengths,
             lines,
             loader,
             log,
@@ -43,7 +44,7 @@ def install() -> None:
         )
 
         parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
-        parts += (sentinel, deaths, growth)
+        parts += (sentinel, deaths, growth, lengths)
         if log.TUNING:
             from . import trials
 

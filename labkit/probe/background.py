@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
+import signal
+from collections.abc import Iterator
 
 # The ids of all such threads, so that their CPU time is not blamed on a library.
 native_ids: set[int] = set()
@@ -18,7 +21,8 @@ class Background:
         """`threading` would show the thread to the script."""
         if self.running.acquire(False):
             self.stay.acquire(False)
-            _thread.start_new_thread(self._begin, ())
+            with _signals_blocked():
+                _thread.start_new_thread(self._begin, ())
 
     def stop(self) -> None:
         """Before a fork, which is safest without threads."""
@@ -33,3 +37,17 @@ class Background:
 
     def _run(self) -> None:
         """The thread's work."""
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Block every signal, so that a thread that starts meanwhile never takes one of the script's."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import events, places, survey
-from .walk import ATOMS, is_a, length, walk
+from .walk import ATOMS, is_a, is_array, items_of, length, walk
 
 _MEMOISED = type(functools.lru_cache(len))
 _READS_LOCALS = {"locals", "vars", "exec", "eval"}
@@ -126,9 +126,13 @@ def _describe(path: str, value: Any, count: int) -> events.Grown:
 
 def _latest(container: Any) -> list[Any]:
     """The items that came last. They are this process's own."""
-    items = dict.values(container) if issubclass(type(container), dict) else container
-    ordered = type(items) in (list, tuple, deque) or items is not container
-    return list(itertools.islice(reversed(items) if ordered else items, 6))
+    if issubclass(type(container), dict):
+        items: Any = reversed(dict.values(container))
+    elif type(container) in (list, tuple, deque):
+        items = reversed(container)
+    else:
+        items = container.flat if is_array(container) else items_of(container)
+    return list(itertools.islice(items, 6))
 
 
 def _some_results(function: Any) -> list[Any]:

@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import cuda, events, log, own_job, progress, survey
+from . import cuda, events, indices, log, own_job, progress, survey
 from .fetches import MOST_STEPS, Meter
 from .growth import growth
 from .hooks import wrap
 from .log import SCRATCH, WATCHING, clock, emit, guard, lose
 from .process import stage
 from .samples import SampleLog
+from .walk import is_tensor
 
 EPOCHS_WITH_IDS = 10
 MOST_LAST_HOLDS = 16
@@ -36,6 +37,7 @@ class Followed:
         self.epochs = 0
         self.long_epochs = 0  # Those that were more than a look.
         self.measured = False
+        self.has_lengths = about.stream
         self.meter = None if about.num_workers else Meter(about.loader)
 
 
@@ -49,7 +51,7 @@ class Epoch:
         self.workers: list[int] = []
         self.log = SampleLog(keep_ids=followed.long_epochs < EPOCHS_WITH_IDS and self.number < 100)
         self.indexed = not (self.about.stream or self.about.own_ids)
-        self.drawn: deque[Sequence[Any]] = deque()  # Batches of indices that are on their way.
+        self.drawn: deque[list[Any] | None] = deque()  # Batches of indices that are on their way.
         self.unlogged: list[Sequence[Any]] = []
         self.batches = self.samples = self.logged = self.turn = self.next_report = 0
         self.wait_s = self.held_s = 0.0
@@ -71,12 +73,8 @@ class Epoch:
 
     def index_drawn(self, index: Any) -> None:
         """The sampler has handed out a batch of indices."""
-        if not self.indexed:
-            return
-        if isinstance(index, (list, tuple)):
-            self.drawn.append(index[:])  # A sampler may fill the same list again.
-        else:
-            self.drawn.append(index.tolist() if getattr(index, "ndim", 0) == 1 else [index])
+        if self.indexed:
+            self.drawn.append(indices.as_list(index))
 
     def batch_lost(self) -> None:
         """A batch was fetched that the script never gets."""
@@ -88,7 +86,10 @@ class Epoch:
         """This runs at every step of the script, so ids are only put aside, and logged in bulk."""
         self.batches += 1
         if self.drawn:
-            self.unlogged.append(index := self.drawn.popleft())
+            index = self.drawn.popleft()
+            if index is None:
+                index = [None] * (rows_in(batch) or 1)
+            self.unlogged.append(index)
             self.samples += len(index)
             if self.samples > self.logged + 2000:
                 self._log()
@@ -259,4 +260,4 @@ def rows_in(batch: Any) -> int | None:
             return len(batch)
         batch = first
     batch = own_job.tensor_in(batch)
-    return len(batch) if isinstance(batch, sys.modules["torch"].Tensor) and batch.ndim else None
+    return len(batch) if is_tensor(batch) and batch.ndim else None

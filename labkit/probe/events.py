@@ -178,6 +178,15 @@ class Loader(Event, name="loader"):
 
 
 @dataclass
+class Lengths(Event, name="lengths"):
+    """Two fields of a `Loader`, which became known only as its sampler gave the first indices."""
+
+    loader: int
+    length: int | None
+    expected_batches: int | None
+
+
+@dataclass
 class OwnIterator(Event, name="own_iterator"):
     """A loader was iterated without one of torch's iterators. A later event may take that back."""
 

@@ -37,7 +37,7 @@ _open: weakref.WeakSet[Any] = weakref.WeakSet()
 def install() -> None:
     """Iterators are followed, not loaders: a subclass may wrap its iterator, or make it early."""
     expect(MODULE, "_MultiProcessingDataLoaderIter.__init__", "_workers")
-    expect(MODULE, "_BaseDataLoaderIter.__init__", "_num_yielded")
+    expect(MODULE, "_BaseDataLoaderIter.__init__", "_num_yielded", "_dataset", "_index_sampler")
     hooks: dict[str, Callable[..., Any]] = {
         "_reset": _begin,
         "_shutdown_workers": _shutdown,
@@ -163,6 +163,9 @@ def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwarg
     with guard:
         if epoch := _epoch_of(iterator):
             epoch.index_drawn(index)
+            if not epoch.followed.has_lengths:
+                epoch.followed.has_lengths = True
+                register.report_lengths(iterator, epoch.about)
     return index
 
 

@@ -67,6 +67,7 @@ def emit(event: Event, t: float | None = None) -> bool:
     try:
         if _lost or size() > limit:
             return False
+        os.stat(SCRATCH)  # It is gone once the run has ended, and the saved run must stay as it is.
         if os.write(_descriptor, line.encode()) == len(line):
             return True
         lose(OSError(errno.ENOSPC, "The line was cut short"))

@@ -13,7 +13,7 @@ import sys
 from array import array
 from typing import Any
 
-from . import events
+from . import events, indices
 from .log import SCRATCH, lose
 
 ROW = struct.Struct("<qqqqdd")  # Loader, epoch, batches, samples, seconds waited, and the time.
@@ -73,9 +73,9 @@ class Slot:
                     self.table = mmap.mmap(file.fileno(), 0)
 
     def begin(self, index: Any) -> None:
-        indices = index if type(index) in (list, tuple) else [index]
+        samples = indices.as_list(index) or []
         try:
-            self._put(READING, self.pid, len(indices), *indices[:MOST_INDICES])
+            self._put(READING, self.pid, len(samples), *samples[:MOST_INDICES])
         except (TypeError, OverflowError):  # A stream has no indices.
             self._put(READING, self.pid, 0)
 
@@ -94,8 +94,8 @@ class Slot:
 
 def batch_in(slot: bytes | bytearray, worker: int) -> events.Batch | None:
     """None if it has begun no batch, or another worker has come to the same slot."""
-    state, pid, size, *indices = array("q", slot)
-    batch = events.Batch(reading=state == READING, size=size, samples=indices[:size])
+    state, pid, size, *samples = array("q", slot)
+    batch = events.Batch(reading=state == READING, size=size, samples=samples[:size])
     return batch if pid == worker else None
 
 

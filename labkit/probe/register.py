@@ -99,6 +99,14 @@ def follow(loader: Any) -> Followed | None:
     return _loaders[key][0]
 
 
+def report_lengths(iterator: Any, about: events.Loader) -> None:
+    """Report the lengths that torch has asked for since the loader was described."""
+    before = about.length, about.expected_batches
+    survey.add_lengths(iterator._dataset, iterator._index_sampler, about)
+    if (about.length, about.expected_batches) != before:
+        emit(events.Lengths(about.loader, about.length, about.expected_batches))
+
+
 def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
     stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
     module = sys.modules["multiprocessing"]
@@ -112,7 +120,7 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
         default_method=module.get_start_method(True) or module.get_all_start_methods()[0],
         dataset=type(loader.dataset).__name__,
         stream=stream,
-        length=None if stream else survey.size(loader.dataset),
+        length=None,
         own_ids=not WATCHING and own_job.lists_sample_ids(loader),
         threads=sys.modules["torch"].get_num_threads(),
         rank_variable=os.environ.get("RANK"),
@@ -125,6 +133,7 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
     with guard:
         if not stream:
             survey.sampler(loader, about)
+            survey.add_lengths(loader.dataset, loader._index_sampler, about)
     progress.table()  # The recorder opens it when it hears of the loader.
     emit(about)
     return about

@@ -1,17 +1,14 @@
 """A thread in each rank and worker that says where its process is, when the recorder asks.
 
-It needs no signal and no rights, but it needs the GIL. For native code that keeps the GIL there is
-a second way: SIGURG, which a process ignores by default, has faulthandler write the stack. The
-recorder sends it only to a process that has not answered, and never if the script has a use for it.
+It needs no signal and no rights, but it needs the GIL. So native code that keeps the GIL gives no
+stack. A signal could fetch one, but it would also cut that code's system calls short.
 """
 
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import json
 import os
-import signal
 import sys
 import threading
 from typing import Any
@@ -22,9 +19,8 @@ from .hooks import after_call
 from .log import SCRATCH, guard
 
 # Files in the scratch folder. The question's size is its number; the others end in a pid.
-QUESTION, ANSWER, DUMP, MUTE = "question", "answer-", "dump-", "mute-"
+QUESTION, ANSWER, DUMP = "question", "answer-", "dump-"
 PAUSE_S = 0.25
-URGENT = getattr(signal, "SIGURG", None)
 
 
 def file_of(kind: str, pid: int | None = None) -> str:
@@ -37,44 +33,21 @@ class Sentinel(Background):
         self.wanted = False
         self.slot: progress.Slot | None = None  # A worker's.
         self.dump: int | None = None  # The descriptor that faulthandler writes to.
-        self.inode: int | None = None  # That file's, while SIGURG is labkit's.
         self.answered = 0
 
     def start(self) -> None:
         if not self.wanted:
             self.wanted = True
             with contextlib.suppress(OSError):
-                self._open_dump()
+                self.dump = os.open(file_of(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         super().start()
 
-    def _open_dump(self) -> None:
-        self.dump = os.open(file_of(DUMP), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        if URGENT and signal.getsignal(URGENT) == signal.SIG_DFL:
-            faulthandler.register(URGENT, self.dump, all_threads=False)
-            self.inode = os.fstat(self.dump).st_ino
-        else:
-            os.mkdir(file_of(MUTE))
-
     def _run(self) -> None:
-        if hasattr(signal, "pthread_sigmask"):  # The script's signals go to its own threads.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         with guard:
             while not self.stay.acquire(timeout=PAUSE_S):
                 with contextlib.suppress(OSError):
-                    self._mind_the_signal()
                     self._answer(os.stat(os.path.join(SCRATCH, QUESTION)).st_size)
             self.running.release()  # After a fault it stays held, and no thread starts again.
-
-    def _mind_the_signal(self) -> None:
-        """The script may have set a handler since, or have closed the descriptor."""
-        if self.inode is None or self.dump is None or URGENT is None:
-            return
-        with contextlib.suppress(OSError):
-            same = os.fstat(self.dump).st_ino == self.inode
-            if same and signal.getsignal(URGENT) == signal.SIG_DFL:
-                return
-        self.inode = None
-        os.mkdir(file_of(MUTE))
 
     def _answer(self, question: int) -> None:
         if question != self.answered:

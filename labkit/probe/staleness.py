@@ -17,7 +17,7 @@ from typing import Any
 
 from . import events, survey
 from .log import SCRATCH, clock, emit
-from .walk import BY_NAME, Node, is_a, walk
+from .walk import BY_NAME, Node, attributes, is_a, walk
 
 _ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
 WHOLE_BYTES = 4 * 2**20  # A buffer up to this size is compared whole, and a larger one in places.
@@ -107,8 +107,7 @@ def _read_by_workers(nodes: list[Node]) -> set[str]:
     codes: dict[str, list[types.CodeType]] = defaultdict(list)
     for owner in {owner for node in nodes for owner in type(node.value).__mro__}:
         for name, member in vars(owner).items():
-            inner = (getattr(member, part, None) for part in ("fget", "__func__", "__wrapped__"))
-            codes[name] += [f.__code__ for f in (member, *inner) if type(f) is types.FunctionType]
+            codes[name] += [f.__code__ for f in _inside(member) if type(f) is types.FunctionType]
     for path, value, *_ in nodes:
         if type(value) is types.FunctionType:  # One in a list is called without a name.
             named = path != "collate_fn" and not path.endswith("]")
@@ -121,6 +120,15 @@ def _read_by_workers(nodes: list[Node]) -> set[str]:
         waiting += [inner for inner in code.co_consts if type(inner) is types.CodeType]
         waiting += [called for name in new for called in codes[name]]
     return names
+
+
+def _inside(member: Any) -> list[Any]:
+    """Return a member of a class, and the function that it wraps if it is a decorator's."""
+    if type(member) is property:
+        return [member.fget]
+    if type(member) in (classmethod, staticmethod):
+        return [member.__func__]
+    return [member, attributes(member).get("__wrapped__")]
 
 
 def _is_read(path: str, names: set[str], nodes: list[Node]) -> bool:

@@ -9,8 +9,20 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from . import events, own_job, places
-from .walk import ATOMS, BY_NAME, LONG, Node, attributes, is_a, length, names_used, walk
+from . import events, lengths, own_job, places
+from .walk import (
+    ATOMS,
+    BY_NAME,
+    LONG,
+    Node,
+    attributes,
+    is_a,
+    is_array,
+    is_tensor,
+    length,
+    names_used,
+    walk,
+)
 
 PAGE = 4096
 _LIBRARIES = (
@@ -46,7 +58,7 @@ def dataset(loader: Any, about: events.Loader) -> None:
     nodes = list(walk(parts(loader)))
     for node in nodes:
         value, path = node.value, node.container or node.path
-        if is_a(value, *own_job.DEVICE_TENSOR) or (_is_tensor(value) and value.is_cuda):
+        if is_a(value, *own_job.DEVICE_TENSOR) or (is_tensor(value) and value.is_cuda):
             on_gpu += [path] if node.pickled else []
             continue
         address, size = buffer(value)
@@ -78,12 +90,11 @@ def dataset(loader: Any, about: events.Loader) -> None:
     about.digest = digest(contents)
     about.reads_rank = bool(_names(nodes) & {"get_rank", "environ", "getenv"})
     about.gpu_tensors = on_gpu[:5]
-    about.subset_of = _subset(loader.dataset)
 
 
 def sampler(loader: Any, about: events.Loader) -> None:
     """What the sampler and its wrappers promise: to shuffle, to cover the data, or to choose."""
-    chain = _samplers(loader)
+    chain = _samplers(loader._index_sampler)
     fields = [attributes(link) for link in chain]
     split = next((o for o in chain if is_a(o, "torch.utils.data", "DistributedSampler")), None)
     random = any(is_a(o, "torch.utils.data", "RandomSampler", "SubsetRandomSampler") for o in chain)
@@ -94,41 +105,49 @@ def sampler(loader: Any, about: events.Loader) -> None:
     about.chooses = any(is_a(link, "torch.utils.data", *choosers) for link in chain)
     about.drops_last = any(own.get("drop_last") is True for own in fields)
     if split is not None:
-        about.replicas, about.split_length = int(split.num_replicas), len(split.dataset)
-    about.expected_batches = expected_batches(loader)
+        about.replicas = int(split.num_replicas)
 
 
-def _samplers(loader: Any) -> list[Any]:
-    nodes = walk({"": loader._index_sampler}, budget=300, peek=0)
+def add_lengths(data: Any, index_sampler: Any, about: events.Loader) -> None:
+    """Add the lengths that are known by now. Most samplers ask for them as they give a first index."""
+    about.length = lengths.of(data)
+    about.expected_batches = expected_batches(index_sampler)
+    for link in _samplers(index_sampler):
+        if is_a(link, "torch.utils.data", "DistributedSampler"):
+            about.split_length = lengths.of(attributes(link).get("dataset"))
+            break
+    if is_a(data, "torch.utils.data", "Subset"):
+        fields = attributes(data)
+        about.subset_of = {
+            "length": lengths.of(fields.get("dataset")),
+            "indices": fingerprint(fields.get("indices")),
+        }
+
+
+def _samplers(index_sampler: Any) -> list[Any]:
+    nodes = walk({"": index_sampler}, budget=300, peek=0)
     objects = [n.value for n in nodes if n.pickled and not issubclass(type(n.value), ATOMS)]
-    return [o for o in objects if o is loader._index_sampler or _is_sampler(o)]
+    return [o for o in objects if o is index_sampler or _is_sampler(o)]
 
 
-def expected_batches(loader: Any) -> int | None:
-    """Another sampler's __len__ may draw random numbers or take long, so it is left alone."""
-    known = all(type(link).__module__.startswith(_LIBRARIES) for link in _samplers(loader))
-    return size(loader._index_sampler) if known else None
+def expected_batches(index_sampler: Any) -> int | None:
+    """Return the batches of an epoch. Only a library's sampler is trusted to give what it promises."""
+    known = all(type(link).__module__.startswith(_LIBRARIES) for link in _samplers(index_sampler))
+    return lengths.of(index_sampler) if known else None
 
 
 def tensor_bytes(batch: Any) -> int:
     """What a batch takes in shared memory. Anything but a tensor goes through a pipe."""
     nodes = walk({"": batch}, budget=200, peek=4)
     return round(
-        sum(n.weight * buffer(n.value)[1] for n in nodes if n.pickled and _is_tensor(n.value))
+        sum(n.weight * buffer(n.value)[1] for n in nodes if n.pickled and is_tensor(n.value))
     )
 
 
 def largest_tensor(batch: Any) -> Any:
     nodes = walk({"": batch}, budget=40, peek=2)
-    on_cpu = [n.value for n in nodes if n.pickled and _is_tensor(n.value) and buffer(n.value)[1]]
+    on_cpu = [n.value for n in nodes if n.pickled and is_tensor(n.value) and buffer(n.value)[1]]
     return max(on_cpu, key=lambda tensor: buffer(tensor)[1], default=None)
-
-
-def size(value: Any) -> int | None:
-    try:
-        return len(value)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def unpicklable(loader: Any) -> tuple[str, str, str | None] | None:
@@ -160,10 +179,6 @@ def _is_sampler(value: Any) -> bool:
     return named or is_a(value, "torch.utils.data", "Sampler")
 
 
-def _is_tensor(value: Any) -> bool:
-    return is_a(value, "torch", "Tensor")
-
-
 def _empty(node: Node) -> events.LargeObject:
     return {
         "path": node.container or node.path,
@@ -183,14 +198,14 @@ def _bytes(held: events.LargeObject) -> float:
 def own_size(value: Any) -> int:
     if type(value) in (str, int, float, list, tuple, dict, set):
         return sys.getsizeof(value)
-    return 400 if _is_tensor(value) else type(value).__basicsize__ + 16
+    return 400 if is_tensor(value) else type(value).__basicsize__ + 16
 
 
 def buffer(value: Any) -> tuple[int, int]:
     """The address and size of the memory behind an array, a tensor or bytes."""
-    if is_a(value, "numpy", "ndarray"):
+    if is_array(value):
         return value.__array_interface__["data"][0], value.nbytes
-    if _is_tensor(value) and value.device.type == "cpu" and str(value.layout) == "torch.strided":
+    if is_tensor(value) and value.device.type == "cpu" and str(value.layout) == "torch.strided":
         return value.data_ptr(), value.numel() * value.element_size()
     if type(value) in (bytes, bytearray):
         return id(value), len(value)
@@ -218,16 +233,10 @@ def content(value: Any) -> Any:
         return value
     if is_a(value, "numpy", "generic"):
         return value.tobytes()
-    if is_a(value, "numpy", "ndarray") and not value.dtype.hasobject:
+    if is_array(value) and not value.dtype.hasobject:
         return value.shape, value.flat[:: value.size // LONG | 1][:LONG].tobytes()
-    if _is_tensor(value) and buffer(value)[1]:
+    if is_tensor(value) and buffer(value)[1]:
         while not value.is_contiguous():
             value = value[len(value) // 2]  # Flattening it whole would copy it.
         return value.detach().view(-1)[:: value.numel() // LONG | 1][:LONG].tolist()
     return length(value)
-
-
-def _subset(data: Any) -> events.Subset | None:
-    if not is_a(data, "torch.utils.data", "Subset"):
-        return None
-    return {"length": size(data.dataset), "indices": fingerprint(data.indices)}

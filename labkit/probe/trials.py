@@ -74,7 +74,7 @@ def _describe(loader: Any, iterate: Callable[[Any], Any]) -> Tuned | None:
         refusal=_refusal(loader),
     )
     if not stream and not about.refusal:
-        about.batches = survey.expected_batches(loader)
+        about.batches = survey.expected_batches(loader._index_sampler)
     passes, about.handles = _by_key.setdefault(about.key, ([0], about.handles))
     emit(about)
     return None if about.refusal else Tuned(about, iterate, passes, _orders)

@@ -22,6 +22,7 @@ LONG = 64
 ATOMS = (str, bytes, bytearray, int, float, complex, type(None), range)
 # Pickle stores these by name, so a spawned worker imports them and gets nothing they refer to.
 BY_NAME = (type, types.FunctionType, types.ModuleType)
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
@@ -37,6 +38,21 @@ def is_a(value: Any, module: str, *names: str) -> bool:
     """`isinstance` for a class of a module that may not be imported, and ignoring proxies."""
     classes = [getattr(sys.modules.get(module), name, None) for name in names]
     return issubclass(type(value), tuple(c for c in classes if isinstance(c, type)))
+
+
+def is_tensor(value: Any) -> bool:
+    """Return whether it is a tensor that can be read without running a method of the user's."""
+    return is_a(value, "torch", "Tensor") and not _is_users_subclass(value)
+
+
+def is_array(value: Any) -> bool:
+    """Return the same for a NumPy array."""
+    return is_a(value, "numpy", "ndarray") and not _is_users_subclass(value)
+
+
+def _is_users_subclass(value: Any) -> bool:
+    kind = type(value)
+    return kind.__module__ not in ("torch", "numpy") and any(map(is_users_class, kind.__mro__))
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -79,10 +95,16 @@ def walk(
 
 def length(value: Any) -> int | None:
     """The number of Python objects directly in a container, or None for anything else."""
-    for container in (list, tuple, dict, set, frozenset, deque):
+    for container in _CONTAINERS:
         if issubclass(type(value), container):
             return container.__len__(value)
-    return value.size if is_a(value, "numpy", "ndarray") and value.dtype == object else None
+    return value.size if is_array(value) and value.dtype == object else None
+
+
+def items_of(container: Any) -> Iterator[Any]:
+    """Iterate over a built-in container, past any `__iter__` of a subclass."""
+    base = next(base for base in _CONTAINERS if issubclass(type(container), base))
+    return base.__iter__(container)
 
 
 def names_used(value: Any) -> set[str]:
@@ -122,7 +144,7 @@ def _items(value: Any, count: int, peek: int) -> list[tuple[str, Any]]:
             return [(f"[{spot}]", container.__getitem__(value, spot)) for spot in spots]
     if is_a(value, "numpy", "ndarray"):
         return [(f"[{spot}]", value.flat[spot]) for spot in spots]
-    return [("[...]", item) for item in itertools.islice(value, take)]
+    return [("[...]", item) for item in itertools.islice(items_of(value), take)]
 
 
 def _children(node: Node, peek: int) -> Iterator[Node]:
@@ -151,13 +173,13 @@ def _children(node: Node, peek: int) -> Iterator[Node]:
             wrapped = name == own_job.WRAPPED and is_a(value, *own_job.WRAPPER)
             yield node._replace(path=node.path if wrapped else f"{node.path}.{name}", value=field)
         for owner in kind.__mro__:
-            if _is_users_class(owner):
+            if is_users_class(owner):
                 for name, member in vars(owner).items():
                     if name in ("__getitem__", "__iter__", "__call__") or name[:2] != "__":
                         yield Node(f"{node.path}.{name}", member, pickled=False)
 
 
-def _is_users_class(owner: type) -> bool:
+def is_users_class(owner: type) -> bool:
     file = getattr(sys.modules.get(owner.__module__), "__file__", None)
     return isinstance(file, str) and is_users(file)
 

@@ -95,7 +95,7 @@ class _Reader:
         doubled = not self.fetches & (self.fetches - 1)
         if self.fingerprints and (doubled or ended or not self.wanted):
             first = not self.stream and self.fetches == 1
-            event = events.FirstSamples(self.fingerprints, batch=digest(index) if first else None)
+            event = events.FirstSamples(self.fingerprints, fingerprint(index) if first else None)
             if self.key is None:
                 event.nth = self.nth
             else:
@@ -241,7 +241,7 @@ def _state(value: Any) -> str | None:
     if not _is_generator(value):
         return None
     if is_a(value, "random", "Random"):
-        return digest(hash(value.getstate()[1]))
+        return digest(hash(sys.modules["random"].Random.getstate(value)[1]))
     if is_a(value, "torch", "Generator"):
         return digest(hash(tuple(value.get_state().tolist())))
     state = value.bit_generator.state if hasattr(value, "bit_generator") else value.get_state(False)

@@ -60,6 +60,8 @@ class Meta(Purpose):
     stopped_s: NotRequired[float]
     """When the job was asked to stop, if it was."""
     left_running: NotRequired[list[str]]
+    going_on: NotRequired[list[str]]
+    """What the command left running, and was still running when labkit stopped waiting."""
     killed: NotRequired[bool]
     """Something was still running at the end of its grace."""
     # Added on loading.

@@ -8,6 +8,7 @@ from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.labels import duration
 from labkit.analysis.tables import standstill
+from labkit.analysis.tables.rows import Loader
 from labkit.analysis.tables.standstill import Standstill, Stuck, named
 from labkit.probe import events
 from labkit.records.run import NODE
@@ -45,7 +46,7 @@ def hang(evidence: Evidence) -> Iterator[Found]:
         doubt = "" if problem else " It may have gone on, given more time."
         yield Found(
             f"{_how_long(silence)} {cause.text}{doubt}",
-            cause.where,
+            cause.where or next((loader.where for loader in evidence.all(Loader)), None),
             problem=problem,
             fix=cause.fix,
             details=standstill.stacks_text(still.processes),

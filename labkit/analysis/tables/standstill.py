@@ -18,6 +18,11 @@ _LOADER = re.compile(r"torch.utils.data.dataloader\.py")
 _COLLECTIVE = re.compile(r"torch.distributed.(distributed_c10d|utils|algorithms.join)\.py")
 _DDP = re.compile(r"torch.nn.parallel.distributed\.py")
 _DDP_STEPS = {"_pre_forward": "DDP's forward pass", "__init__": "the set-up of DDP"}
+_NO_STACK = {
+    "stopped": "It has been stopped by a signal.",
+    "keeps the GIL": "It cannot answer while native code keeps the GIL. py-spy can read its stack.",
+    None: "It did not answer.",
+}
 
 
 @dataclass
@@ -56,6 +61,8 @@ class Stuck:
     @property
     def doing(self) -> Doing:
         if any(_FETCH.search(place) for place, _, _ in self.frames):
+            return "reading"
+        if not self.frames and self.stack.batch and self.stack.batch["reading"]:
             return "reading"
         if self.who.role == "worker":
             return "idle" if self.frames and not any(own for *_, own in self.frames) else "other"
@@ -121,8 +128,7 @@ def stacks_text(processes: list[Stuck]) -> str:
     """Equal stacks are shown once."""
     same: dict[tuple[str, str], list[Stuck]] = defaultdict(list)
     for one in processes:
-        why = {"stopped": "It has been stopped by a signal.", None: "It did not answer."}
-        text = stack_text(one.stack.frames) or f"    {why.get(one.stack.state, why[None])}"
+        text = stack_text(one.stack.frames) or f"    {_NO_STACK[one.stack.state]}"
         if one.doing == "idle":
             text = "    Idle: it waits for its rank to ask for a batch."
         same["", text].append(one)

@@ -194,7 +194,13 @@ def _notes(row: rows.Summary, trace: Trace) -> Iterator[str]:
         yield f"Part of the probe failed ({fault.type} at {fault.where}); some checks did not run."
     if reason := trace.meta.get("incomplete"):
         yield f"The record is incomplete, as {reason}."
-    if left := trace.meta.get("left_running"):
+    left = trace.meta.get("left_running")
+    if going_on := trace.meta.get("going_on"):
+        yield (
+            f"The command left these running, and they go on unrecorded: {', '.join(going_on)}. "
+            "To record them too, end a launch script with `wait`, or raise `--grace`."
+        )
+    elif left:
         yield f"Still running after the command had exited, and waited for: {', '.join(left)}."
     if trace.meta.get("killed") and (left or "stopped_s" in trace.meta):
         yield "A process was killed at the end of its grace. `--grace` (in Python, `grace=`) gives it longer."

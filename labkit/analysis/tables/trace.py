@@ -59,6 +59,9 @@ class Trace:
             number = numbers.setdefault((lines, seen[event.pid, lines]), len(numbers))
             loaders[event.pid, event.loader] = renumbered = replace(event, loader=number)
             renumbered.pid, renumbered.t = event.pid, event.t
+        for late in self.all(events.Lengths):
+            if loader := loaders.get((late.pid, late.loader)):
+                loader.length, loader.expected_batches = late.length, late.expected_batches
         return loaders
 
     def loader_number(self, pid: int, own: int) -> int:

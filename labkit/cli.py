@@ -23,6 +23,7 @@ from labkit.errors import (
 )
 from labkit.experiment import SETTINGS, Experiment
 from labkit.host import machine
+from labkit.host.files import write_bytes
 from labkit.host.tree import passed_signals
 
 app = typer.Typer(
@@ -124,7 +125,7 @@ def sweep(
     results = labkit.sweep(repeats=repeats, out=out, **{**standard, **_given(settings)})
     for picture in (plot.memory_per_worker, plot.startup_time) if out else ():
         assert out is not None
-        (out.expanduser() / f"{picture.__name__}.png").write_bytes(plot.png(picture, results))
+        write_bytes(out.expanduser() / f"{picture.__name__}.png", plot.png(picture, results))
     _show(results)
 
 

@@ -4,12 +4,26 @@ import signal
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from labkit.analysis.findings import needs, unchecked
+from labkit.analysis.findings import CHECKS, needs
 from labkit.analysis.findings.evidence import Evidence
-from labkit.analysis.tables.rows import Finding
+from labkit.analysis.tables.rows import Epoch, Error, Finding
 from labkit.text import counted
 
 QUIET_S, QUIET_STEPS = 3, 20  # No batch for longer than both, and a stopped run may have hung.
+END_A_RUN = {
+    *("hang", "worker-killed", "missing-main-guard", "unpicklable", "shared-memory-full"),
+    *("too-many-open-files", "cuda-in-worker", "uneven-batches"),
+}
+# These can vanish only because the second run has less data, or less time to meet them.
+SMALLER = 0.75
+GROW_WITH_THE_DATASET = {
+    *("dataset-copied-per-worker", "dataset-copied-per-rank", "slow-worker-start"),
+    *("prefetch-memory", "memory-grows", "hang", "worker-killed"),
+}
+GROW_WITH_THE_RUN = {
+    *("memory-grows", "hang", "worker-killed", "shared-memory-full", "too-many-open-files"),
+    *("iterator-per-step", "prefetch-memory"),
+}
 
 
 class Judged(NamedTuple):
@@ -47,7 +61,9 @@ def ending(evidence: Evidence, hung: bool = False) -> str | None:
         if not code:
             return "the run failed"
         known = -code in signal.valid_signals()
-        return f"the run crashed ({signal.strsignal(-code) if known else f'exit code {code}'})"
+        how = signal.strsignal(-code) if known else f"exit code {code}"
+        error = crash(evidence)
+        return f"the run crashed ({how})" + (f" with {error}" if error else "")
     if evidence.trace.lost_rank:
         return f"a rank crashed ({evidence.trace.lost_rank})"
     stopped = f"stopped after {meta.get('stopped_s', meta['wall_s']):,.0f} s"
@@ -60,6 +76,32 @@ def ending(evidence: Evidence, hung: bool = False) -> str | None:
             f"the run may have hung: no batch had come for {quiet_s:,.0f} s when it was {stopped}"
         )
     return f"{stopped}, as asked" if stopped_as_asked(evidence) else f"timed out and was {stopped}"
+
+
+def crash(evidence: Evidence) -> str | None:
+    """Return the error that ended a watched script, as in "KeyError at train.py:12"."""
+    uncaught = (error for error in evidence.all(Error) if error.during == "uncaught")
+    first = next(uncaught, None)
+    return first.text.partition(": ")[0] if first and evidence.trace.run.watched else None
+
+
+def next_step(evidence: Evidence, found: list[Finding]) -> str:
+    """Return what to do after this report on a watched script."""
+    problems = [finding.code for finding in found if finding.severity == "problem"]
+    again = "watch the script again. To see whether it worked, give both runs to `labkit report`."
+    if evidence.summary.status == "failed" or evidence.trace.lost_rank:
+        if cause := next((code for code in problems if code in END_A_RUN), None):
+            return f"Next: the crash comes first. Make the fix for {cause}, and {again}"
+        error = crash(evidence)
+        lead = f"Start from its {error}: the" if error else "The"
+        return f"Next: mend the crash. {lead} script's own output says more. Then watch it again."
+    if problems:
+        return f"Next: make the first fix and {again}"
+    if not evidence.all(Epoch):
+        return "Next: watch it for long enough to read batches from a torch DataLoader."
+    if not evidence.trace.finished and _quiet_s(evidence):
+        return "Next: watch it for longer, to see whether it goes on or hangs."
+    return "Next: `labkit tune` with the same command tries other loader settings, and measures the gain."
 
 
 def _quiet_s(evidence: Evidence) -> float | None:
@@ -99,8 +141,8 @@ def _gap(evidence: Evidence) -> str | None:
 def changes(before: Judged, after: Judged) -> list[Change]:
     was, now = ({f.code for f in found if f.severity == "problem"} for _, found in (before, after))
     noted = {finding.code for finding in after.found} - now
-    doubt, lacking = _doubt(before.evidence, after.evidence), unchecked(after.evidence)
-    unproven = {code: why for code in sorted(was - now) if (why := doubt or lacking.get(code))}
+    doubts = {code: _why_unproven(code, before, after.evidence) for code in sorted(was - now)}
+    unproven = {code: why for code, why in doubts.items() if why}
     gone = was - now - unproven.keys()
     lines = [
         Change("fixed", "Fixed", gone - noted),
@@ -111,6 +153,36 @@ def changes(before: Judged, after: Judged) -> list[Change]:
         lines.append(Change("unknown", f"Not checked this time ({why})", codes))
     lines += [Change("still", "Still there", was & now), Change("new", "New", now - was)]
     return [line for line in lines if line.codes]
+
+
+def _why_unproven(code: str, before: Judged, after: Evidence) -> str | None:
+    """Return why a problem's absence from the second run does not show that it was fixed."""
+    if why := _doubt(before.evidence, after) or CHECKS[code].lacks(after, before.evidence):
+        return why
+    if code in GROW_WITH_THE_DATASET and _length(after) < SMALLER * _length(before.evidence):
+        return "the second run had a smaller dataset"
+    enough = SMALLER * _samples(before.evidence) / _copies(before)
+    if code in GROW_WITH_THE_RUN and _samples(after) < enough:
+        return "the second run read fewer samples"
+    return None
+
+
+def _length(evidence: Evidence) -> int:
+    return max((loader.length or 0 for loader, *_ in evidence.loaders()), default=0)
+
+
+def _samples(evidence: Evidence) -> int:
+    return sum(epoch.samples for epoch in evidence.all(Epoch))
+
+
+def _copies(run: Judged) -> int:
+    """Return how often a run may have read each sample. With that fixed, it rightly reads fewer."""
+    if not any(finding.code == "duplicate-samples" for finding in run.found):
+        return 1
+    return max(
+        loader.world_size * (max(1, loader.num_workers) if loader.stream else 1)
+        for loader, *_ in run.evidence.loaders()
+    )
 
 
 def _doubt(before: Evidence, after: Evidence) -> str | None:

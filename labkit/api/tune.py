@@ -22,7 +22,7 @@ from labkit.api import steps, watch
 from labkit.api.steering import Steering
 from labkit.errors import AlreadyExists, InvalidType, InvalidValue, LaunchError, warn
 from labkit.host import machine
-from labkit.host.files import StrPath, write_text
+from labkit.host.files import StrPath, make_folder, write_bytes, write_text
 from labkit.launch import command, limits
 from labkit.launch.recorder import Recorder
 from labkit.launch.supervise import Control, Job, supervise
@@ -191,7 +191,7 @@ def _folder(out: StrPath) -> Path:
     folder = Path(out).expanduser().absolute()
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / "tuning.txt").exists()):
         raise AlreadyExists(f"{out} holds other files. Give a new folder for the tuning.")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     return folder
 
 
@@ -199,10 +199,10 @@ def _save(tuning: Tuning, folder: Path) -> None:
     """Earlier tunings stay in the text and the table."""
     text, table = folder / "tuning.txt", folder / "summary.csv"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         earlier = text.read_text(encoding="utf-8") + "\n\n" if text.exists() else ""
         write_text(text, f"{earlier}{tuning!r}\n")
         ((load(table) if table.exists() else Results()) + tuning.results).to_csv(table)
-        (folder / "tuning.png").write_bytes(plot.png(plot.tuning, tuning))
+        write_bytes(folder / "tuning.png", plot.png(plot.tuning, tuning))
     except (OSError, ValueError) as error:
         warn(f"The tuning could not be saved in {folder}: {error}")

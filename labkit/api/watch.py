@@ -1,8 +1,10 @@
 """`watch`: the probe and the recorder, turned on a script of your own."""
 
 import contextlib
+import itertools
 import math
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -26,6 +28,12 @@ from labkit.launch.supervise import Control, Job, supervise
 from labkit.probe.walk import is_a
 from labkit.records import folders
 from labkit.records.run import Purpose, Run
+
+# The programs and modules whose `-m` names a module.
+_LAUNCHERS = re.compile(
+    r"(python[\d.]*|torchrun|accelerate|deepspeed)(\.exe)?"
+    r"|torch\.distributed\.(run|launch)|accelerate\.commands\.launch"
+)
 
 
 def watch(
@@ -65,21 +73,34 @@ def job_for(command: Sequence[StrPath] | StrPath, seconds: float | None, grace: 
         raise InvalidValue(f"seconds={seconds!r} is not valid. Use a number above 0.")
     if not 0 <= grace < math.inf:
         raise InvalidValue(f"grace={grace!r} is not valid. Use a number of seconds from 0.")
-    # Other arguments may be tokens or the names of private data, so they are not stored.
-    scripts = [
-        Path(word).name
-        for before, word in zip(argv, argv[1:], strict=False)
-        if (word.endswith((".py", ".sh")) and os.path.isfile(word)) or before == "-m"
-    ]
     return Job(
         prepare=lambda _: (argv, {}),
-        purpose=Purpose(
-            mode="watch", settings={}, command=" ".join([Path(argv[0]).name, *scripts])
-        ),
+        purpose=Purpose(mode="watch", settings={}, command=_name(argv)),
         timeout_s=seconds,
         grace_s=grace,
         announce=_announce,
     )
+
+
+def _name(argv: list[str]) -> str:
+    """Return the program, its launchers and its script. Any other word may be a token, or private."""
+    names = [Path(argv[0]).name]
+    in_launcher = bool(_LAUNCHERS.fullmatch(names[0]))
+    if names[0].endswith((".py", ".sh")):
+        return names[0]
+    for before, word in itertools.pairwise(argv):
+        is_module = before in ("-m", "--module") and in_launcher
+        if is_module or (word.endswith((".py", ".sh")) and os.path.isfile(word)):
+            names.append(Path(word).name)
+            if not _LAUNCHERS.fullmatch(word):
+                break  # What follows is the script's own.
+        elif word in ("-c", "-", "--no-python", "--no_python"):
+            break
+        elif _LAUNCHERS.fullmatch(Path(word).name):
+            in_launcher = True  # As in `srun python`.
+        elif word.endswith(".py") or os.path.exists(word):
+            in_launcher = False  # It may be a script under another name.
+    return " ".join(names)
 
 
 def _announce(run: Run) -> None:

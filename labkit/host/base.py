@@ -44,6 +44,10 @@ class System:
         """The cores that this process may use."""
         return os.cpu_count() or 1
 
+    def cpus(self) -> list[int]:
+        """The numbers of the cores that this process may run on."""
+        return list(range(os.cpu_count() or 1))
+
     def memory_limits(self, total: int) -> list[Limit]:
         """Each limit that is below the machine's `total` bytes."""
         return []

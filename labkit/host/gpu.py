@@ -34,6 +34,8 @@ class Device(TypedDict):
     """Why its processes could not be listed."""
     busy_percent: NotRequired[int | None]
     """How much of the last moment a kernel was running."""
+    others_mib: NotRequired[float]
+    """The total of the processes that are not listed, because they are not the run's."""
 
 
 class Reading(TypedDict):
@@ -63,6 +65,16 @@ def read() -> Reading:
         return {"devices": [], "reason": _reason(error)}
     finally:
         _try(pynvml.nvmlShutdown)
+
+
+def keeping_only(pids: set[str], reading: Reading) -> Reading:
+    """Return a reading with these processes alone, and the total of everyone else's."""
+    devices: list[Device] = []
+    for device in reading["devices"]:
+        own = {pid: mib for pid, mib in device["processes"].items() if pid in pids}
+        others = [mib or 0 for pid, mib in device["processes"].items() if pid not in pids]
+        devices.append({**device, "processes": own, "others_mib": sum(others)})
+    return {**reading, "devices": devices}
 
 
 def hold() -> contextlib.ExitStack:

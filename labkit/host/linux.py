@@ -30,9 +30,12 @@ class Linux(System):
         models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
         return models[0] if models else super().processor()
 
+    def cpus(self) -> list[int]:
+        return sorted(os.sched_getaffinity(0))
+
     def cores(self) -> int:
         """Within this process's affinity and its cgroup's quota."""
-        allowed = len(os.sched_getaffinity(0))
+        allowed = len(self.cpus())
         for folder in _cgroups("cpu"):
             words = _words(folder / "cpu.max") or (
                 _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

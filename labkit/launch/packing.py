@@ -203,7 +203,11 @@ def _with_cell_names(code: types.CodeType) -> types.CodeType:
 
 def _refusal(pickler: _Pickler, loader: Any, step: Any, error: Exception) -> str:
     roots = {**vars(loader), "step": step, **_globals_used(pickler)}
-    paths = (node.path for node in walk(roots, budget=20_000) if node.value is pickler.last)
+    paths = (
+        node.path
+        for node in walk(roots, budget=20_000, show_keys=True)
+        if node.value is pickler.last
+    )
     return (
         f"{next(paths, 'A part of the loader')} ({type(pickler.last).__name__}) cannot be sent to "
         f"another process: {error.__cause__ or error}. Make it on first use, in the process that "

@@ -45,6 +45,7 @@ class Recorder:
         self.rest = 12 if readers else 100  # The pause after a reading, over what that took.
         self.first_error: float | None = None
         self.reads_gpu = bool(run.meta["gpu_before"]["devices"])
+        self.strangers: set[str] = set()  # The pids that NVML listed before the run began.
         self._gaps = run.meta["memory_gaps"]
         self._offsets: dict[str, int] = {}
         self._holds: dict[HoldKey, list[events.Hold]] = {}
@@ -252,7 +253,7 @@ class Recorder:
             else []
         )
         if self.reads_gpu:
-            row["gpu"] = gpu.read()
+            row["gpu"] = gpu.keeping_only(row["processes"].keys() - self.strangers, gpu.read())
         if hold:  # The ranks need not wait while the maps are parsed.
             row["hold"] = hold[:2]
             self._release(hold)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from labkit.launch import keeper, limits, warm
 from labkit.launch.guard import Guard
 from labkit.launch.mailbox import Mailbox
 from labkit.launch.recorder import Recorder
+from labkit.probe.digests import SALT_FILE
 from labkit.records import folders
 from labkit.records.run import Meta, Purpose, Run, Status, new_run_id
 
@@ -91,6 +93,7 @@ class _Session:
     def __init__(self, job: Job, out: Path | None, control: Control) -> None:
         self.job, self.control, self.watching = job, control, job.purpose["mode"] == "watch"
         self.guard = Guard()
+        gpus = gpu.read()
         self.meta: Meta = {
             "run_id": new_run_id(),
             "labkit": labkit.__version__,
@@ -100,14 +103,16 @@ class _Session:
             "machine": machine.describe(),
             "memory_gaps": host.system.memory_gaps(),
             "memory_limit": machine.memory_limit(),
-            "gpu_before": gpu.read(),
+            "gpu_before": gpu.keeping_only(set(), gpus),
+            "cpus": host.system.cpus(),
             **job.purpose,
         }
-        self.run = Run(self.meta)
+        self.run = Run(self.meta, salt=secrets.token_hex(16).encode())
         self.scratch = Path(tempfile.mkdtemp(prefix="labkit-"))
         self.folder = (out or self.scratch) / self.run.id
         self.mailbox = Mailbox(self.scratch, create=True)
         self.recorder = Recorder(self.run, self.folder, self.mailbox, job.readers)
+        self.recorder.strangers = {pid for device in gpus["devices"] for pid in device["processes"]}
         if job.steer:
             self.recorder.rest, self.recorder.listens = 40, False
         if announce := job.announce:
@@ -126,6 +131,8 @@ class _Session:
         folders.write_meta(self.folder, self.meta)
         if self.control.cancel.is_set():
             return
+        if not self.job.steer:
+            (self.scratch / SALT_FILE).write_bytes(self.run.salt)
         command, variables = self.job.prepare(self.scratch)
         variables |= {
             "LABKIT_RUN": str(self.folder),
@@ -286,6 +293,7 @@ class _Session:
             meta["killed"] = news.get("killed", False)
         if "cpu_s" in news and host.system.adopts_orphans:
             others = _others_cpu_s() - self.cpu_before - news["cpu_s"]
+            meta["load_cores"] = round(news["cpu_s"] / meta["wall_s"], 2)
             meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
         asked, exited = self.stop_asked, news.get("exited", time.time())
         stopped = asked is not None and (

@@ -36,6 +36,7 @@ def install() -> None:
             lines,
             loader,
             log,
+            models,
             own_memory,
             process,
             register,
@@ -44,7 +45,7 @@ def install() -> None:
         )
 
         parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
-        parts += (sentinel, deaths, growth, lengths)
+        parts += (sentinel, deaths, growth, lengths, models)
         if log.TUNING:
             from . import trials
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
+import re
 import sys
 import traceback
 from collections import deque
@@ -16,10 +17,11 @@ from collections.abc import Callable
 from typing import Any
 
 from . import events, places, survey
-from .walk import ATOMS, is_a, is_array, items_of, length, walk
+from .walk import ATOMS, attributes, is_a, is_array, items_of, length, walk
 
 _MEMOISED = type(functools.lru_cache(len))
 _READS_LOCALS = {"locals", "vars", "exec", "eval"}
+_CAPACITY = re.compile(r"_?(\w*capacity|max_?(size|items|entries)|buffer_size|maxlen)")
 MOST_DEPTH = 20_000
 
 
@@ -33,15 +35,28 @@ def take(
     counts: dict[str, int] = {}
     grown: list[events.Grown] = []
     largest = 0, ""
+    objects: dict[str, Any] = {}
     for node in walk(roots, budget=3000, peek=0):
+        objects[node.path] = node.value
         if (count := _count(node.value)) is not None and node.path not in counts:
             counts[node.path], largest = count, max(largest, (_bytes(node.value), node.path))
             if count > 1.02 * before.get(node.path, count) and len(grown) < 20:
-                grown.append(_describe(node.path, node.value, count))
+                one = _describe(node.path, node.value, count)
+                if one["bound"] is None and length(node.value):
+                    one["bound"] = _capacity(objects.get(node.path.rpartition(".")[0]), count)
+                grown.append(one)
     if fills and largest[0]:
         mib = largest[0] / 2**20
         grown.append(events.Grown(path=largest[1], kind="reserved", items=0, mib=mib, bound=None))
     return counts, sorted(grown, key=lambda one: (one["kind"] != "graphs", -one["mib"]))[:3]
+
+
+def _capacity(owner: Any, count: int) -> int | None:
+    """Return the limit that an object declares beside its container, as a replay buffer does."""
+    for name, value in attributes(owner).items():
+        if _CAPACITY.fullmatch(name) and type(value) is int and value >= count:
+            return value
+    return None
 
 
 def variables() -> dict[str, Any]:

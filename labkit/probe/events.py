@@ -25,6 +25,16 @@ Cause = Literal[
     "rank-killed",
     "not-importable",
 ]
+# What kept the probe from seeing all of a dataset.
+Blindness = Literal[
+    "compiled",
+    "many objects",
+    "many objects for a worker",
+    "long container",
+    "descriptor",
+    "partly compared",
+    "not compared",
+]
 During = Literal["uncaught", "iter", "next", "starting", "pickling", "sending", "exiting"]
 
 
@@ -70,10 +80,18 @@ class JoinedGroup(Event, name="rank"):
     rank: int
     world_size: int
     environment: dict[str, str]
+    salt_id: str | None = None  # Digests can be compared only between ranks that have the same one.
 
 
 class WrappedModel(Event, name="ddp"):
     """A DistributedDataParallel was made."""
+
+
+@dataclass
+class DataParallel(Event, name="data_parallel"):
+    """DDP or FSDP averages this rank's gradients within a group, which is known by its first rank."""
+
+    first_rank: int
 
 
 class EnteredJoin(Event, name="join"):
@@ -175,6 +193,16 @@ class Loader(Event, name="loader"):
     pin_memory: bool | None = None
     in_order: bool | None = None
     shared_objects: list[SharedObject] | None = None
+    mapped_mib: dict[str, float] | None = None  # By path, its arrays that lie in mapped files.
+    handles: list[str] | None = None  # The paths of some generators, files and compiled objects.
+    may_be_random: bool | None = None  # A stream's code speaks of random draws or of shuffling.
+    framework: str | None = None  # "lightning" or "accelerate", if that iterates the loader.
+
+
+@dataclass
+class BlindSpot(Event, name="blind_spot"):
+    kind: Blindness
+    path: str | None
 
 
 @dataclass
@@ -221,6 +249,8 @@ class IterReturned(InEpoch, name="iter"):
     began: float
     workers: list[int]
     where: str | None = None  # The user's line that called `iter`, from a loader's second pass on.
+    training: int = 0  # It changes when a new model or optimizer has been made.
+    weights: str | None = None  # A digest of the model, at a loader's first pass.
 
 
 @dataclass
@@ -276,6 +306,7 @@ class WorkerReady(Event, name="ready"):
     born: float | None = None
     imported: float | None = None
     unpickled: float | None = None
+    queued_s: float | None = None  # It has waited for a core for this long since it was born.
 
 
 @dataclass

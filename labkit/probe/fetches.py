@@ -30,7 +30,7 @@ class Meter:
         self.loader = loader
         self.spans_left = MOST_STEPS // workers + 3 if log.is_short() and not TUNING else 0
         self.began = self.reported = clock()
-        self.cpu_before, self.queued_before = time.process_time(), _queued_s()
+        self.cpu_before, self.queued_before = time.process_time(), queued_s()
         self.threads_before = _pool_threads() if loader is None else {}
         self.quick = self.skip = 0
         self._afresh()
@@ -78,7 +78,7 @@ class Meter:
         """What has been read since the last report."""
         if not self.lengths or (self.seconds < least_s and not self.spans):
             return
-        now, cpu, queued = clock(), time.process_time(), _queued_s()
+        now, cpu, queued = clock(), time.process_time(), queued_s()
         threads = _pool_threads() if self.loader is None else {}
         event = events.Fetches(
             loader=self.loader,
@@ -109,7 +109,8 @@ def _schedule(task: str) -> tuple[float, float] | None:
     return None
 
 
-def _queued_s() -> float | None:
+def queued_s() -> float | None:
+    """Return how long this thread has waited for a core since it began."""
     times = _schedule("thread-self")
     return times[1] if times else None
 

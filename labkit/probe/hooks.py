@@ -25,10 +25,15 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
     _waiting.setdefault(name, []).append(action)
 
 
-def wrap(module: str, path: str, hook: Callable[..., Any]) -> None:
-    """Route calls of `module.path` through `hook(original, *args, **kwargs)`."""
+def wrap(module: str, path: str, hook: Callable[..., Any], optional: bool = False) -> None:
+    """Route calls of `module.path` through `hook(original, *args, **kwargs)`.
+
+    An `optional` name is one that older versions of torch lack.
+    """
 
     def patch(imported: Any) -> None:
+        if optional and not hasattr(imported, path.partition(".")[0]):
+            return
         parent, _, name = path.rpartition(".")
         owner = _find(imported, parent) if parent else imported
         if _find(imported, path) is not None:
@@ -76,7 +81,7 @@ def _replace(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(wrapper) if static else wrapper)
 
 
-def after_call(module: str, path: str, action: Callable[..., Any]) -> None:
+def after_call(module: str, path: str, action: Callable[..., Any], optional: bool = False) -> None:
     """Call `action` with the same arguments each time `module.path` has returned."""
 
     def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +90,7 @@ def after_call(module: str, path: str, action: Callable[..., Any]) -> None:
             action(*args, **kwargs)
         return result
 
-    wrap(module, path, hook)
+    wrap(module, path, hook, optional)
 
 
 def expect(module: str, path: str, *attributes: str) -> None:

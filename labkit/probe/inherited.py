@@ -7,11 +7,12 @@ import contextlib
 import os
 import re
 import stat
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import events, places, stacks
+from . import blind_spots, events, handles, places, stacks
 from .hooks import wrap
 from .log import emit, guard
 from .walk import Node, is_a, walk
@@ -22,6 +23,7 @@ class _AtTheFork:
     threads: list[str] = []
     locks: list[Node] = []
     sockets: dict[int, int] = {}  # Inodes by descriptor.
+    positions: dict[int, tuple[int, int]] = {}  # Of files that no object of the dataset stands for.
 
 
 fork = _AtTheFork()
@@ -36,22 +38,40 @@ def note_threads() -> None:
 
 def forked(roots: dict[str, Any], nodes: list[Node]) -> None:
     """In the new worker. `nodes` is a walk over `roots`."""
-    fork.roots, fork.locks, fork.sockets = (
-        roots,
-        [n for n in nodes if _is_held(n.value, threading.get_ident())],
-        {},
-    )
+    fork.roots, fork.sockets, fork.positions = roots, {}, {}
+    fork.locks = [node for node in nodes if _is_held(node.value, threading.get_ident())]
+    followed = {node.value.fileno() for node in nodes if handles.is_file(node.value)}
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):  # The listing's own is closed by now.
-                if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                status = os.fstat(descriptor)
+                if stat.S_ISSOCK(status.st_mode):
                     fork.sockets[descriptor] = status.st_ino
+                elif stat.S_ISREG(status.st_mode) and descriptor not in followed:
+                    _note_position(descriptor, status.st_ino)
     if fork.sockets:
         for name in ("socket.recv", "socket.recv_into"):
             wrap("socket", name, _receive)
         wrap("ssl", "SSLSocket.read", _receive)
         for name in ("recv", "recv_bytes"):
             wrap("multiprocessing.connection", f"_ConnectionBase.{name}", _receive)
+
+
+def _note_position(descriptor: int, inode: int) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            fork.positions[descriptor] = inode, os.lseek(descriptor, 0, os.SEEK_CUR)
+
+
+def report_moved_descriptors() -> None:
+    """Report an inherited file whose position has moved. The rank, too, may have moved it."""
+    for descriptor, (inode, position) in fork.positions.items():
+        with contextlib.suppress(OSError):
+            same_file = os.fstat(descriptor).st_ino == inode
+            if same_file and os.lseek(descriptor, 0, os.SEEK_CUR) != position:
+                blind_spots.report("descriptor")
 
 
 def has_a_shared_lock(nodes: list[Node]) -> bool:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import census, deaths, errors, events, inherited, places, register
+from . import census, deaths, errors, events, inherited, models, places, register
 from .epoch import Epoch
 from .growth import growth
 from .hooks import after_call, expect, wrap, wrap_in_family
@@ -95,7 +95,10 @@ def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: An
         epoch.workers = [w.pid for w in workers if not isinstance(w, threading.Thread)]
         epoch.resumed = bool(getattr(iterator, "_num_yielded", 0))
         where = places.caller() if 0 < epoch.number < 100 else None
-        emit(events.IterReturned(*epoch.key, epoch.began, epoch.workers, where))
+        returned = events.IterReturned(*epoch.key, epoch.began, epoch.workers, where, models.made)
+        if epoch.number == 0 and WATCHING:
+            returned.weights = models.weights()
+        emit(returned)
         if not workers:
             weakref.finalize(iterator, epoch.end)
         if WATCHING:

@@ -16,6 +16,12 @@ from . import own_job
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CYTHON = (".pyx", ".pxi", ".pxd")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_FRAMEWORKS = {
+    "accelerate": "accelerate",
+    "lightning": "lightning",
+    "lightning_fabric": "lightning",
+    "pytorch_lightning": "lightning",
+}
 
 
 def is_users(file: str) -> bool:
@@ -29,6 +35,23 @@ def is_users(file: str) -> bool:
     return not any(
         file.startswith(folder + os.sep) and _pip_filled(folder) for folder in sys.path[1:]
     )
+
+
+@functools.cache
+def is_standard(package: str) -> bool:
+    """Return whether a package that has been imported belongs to Python itself."""
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    in_library = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return in_library or package in sys.builtin_module_names
+
+
+def framework() -> str | None:
+    """Return "lightning" or "accelerate" if that framework led to this call."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in _FRAMEWORKS:
+            return _FRAMEWORKS[package]
+    return None
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import events, own_job, places
+from . import digests, events, own_job, places
 from .hooks import after_call, after_import, wrap
-from .log import clock, emit, guard
+from .log import TUNING, WATCHING, clock, emit, guard
 
 # The only environment variables that are ever stored.
 KNOWN_VARIABLES = (
@@ -35,9 +35,7 @@ def install() -> None:
     after_call("multiprocessing.context", "DefaultContext.set_start_method", _method_set)
     wrap("multiprocessing.process", "BaseProcess._bootstrap", _bootstrap)
     after_call("torch.distributed.distributed_c10d", "_update_default_pg", _joined_group)
-    after_call("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _wrapped_model)
     after_import("torch._dynamo.trace_rules", _keep_the_compiler_out)
-    wrap("torch.optim.optimizer", "Optimizer.__init__", _make_optimizer)
     after_call("torch.distributed.algorithms.join", "Join.__enter__", _entered_join)
 
 
@@ -96,20 +94,15 @@ def _bootstrap(original: Callable[..., Any], process: Any, *args: Any, **kwargs:
 
 
 def _joined_group(group: Any) -> None:
-    if group is not None:
-        known = {name: os.environ[name] for name in KNOWN_VARIABLES if name in os.environ}
-        emit(events.JoinedGroup(rank=group.rank(), world_size=group.size(), environment=known))
-
-
-def _wrapped_model(*_: Any, **__: Any) -> None:
-    emit(events.WrappedModel())
-    stage("model")
-
-
-def _make_optimizer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    stage("model")
-    original(*args, **kwargs)
-    stage("optimizer")
+    if group is None:
+        return
+    known = {name: os.environ[name] for name in KNOWN_VARIABLES if name in os.environ}
+    one_torchrun = "TORCHELASTIC_RUN_ID" in known and known.get("LOCAL_WORLD_SIZE") == str(
+        group.size()
+    )
+    if WATCHING and not TUNING and group.size() > 1 and not one_torchrun:
+        digests.agree_on_a_salt()
+    emit(events.JoinedGroup(group.rank(), group.size(), known, salt_id=digests.digest(None)))
 
 
 def _entered_join(_: Any) -> None:

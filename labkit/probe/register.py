@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import events, own_job, places, process, progress, survey
+from . import blind_spots, events, own_job, places, process, progress, survey
 from .epoch import Followed
 from .hooks import expect, wrap, wrap_in_family
 from .log import WATCHING, emit, guard
-from .walk import is_a
+from .walk import is_a, walk
 
 MODULE = "torch.utils.data.dataloader"
 MOST_LOADERS = 1000
@@ -127,9 +127,12 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
         prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
         pin_memory=bool(loader.pin_memory),
         in_order=bool(getattr(loader, "in_order", True)),
+        framework=places.framework(),
     )
     with guard:
-        survey.dataset(loader, about)
+        nodes = list(walk(survey.parts(loader)))
+        survey.dataset(nodes, about)
+        blind_spots.survey_dataset(loader, nodes, about)
     with guard:
         if not stream:
             survey.sampler(loader, about)

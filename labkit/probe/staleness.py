@@ -15,12 +15,14 @@ import zlib
 from collections import defaultdict
 from typing import Any
 
-from . import events, survey
+from . import blind_spots, events, survey
+from .digests import digest
 from .log import SCRATCH, clock, emit
-from .walk import BY_NAME, Node, attributes, is_a, walk
+from .walk import BY_NAME, LONG, WORKER_BUDGET, Node, attributes, is_a, length, walk
 
 _ENTRIES = {"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"}
 WHOLE_BYTES = 4 * 2**20  # A buffer up to this size is compared whole, and a larger one in places.
+WHOLE_BUFFERS, SMALL_BYTES = 4, 2**16  # So many are, besides the small ones.
 _began, _spent_s = clock(), 0.0
 
 
@@ -28,7 +30,9 @@ class Original:
     """A loader's dataset and collate function, as its workers got them."""
 
     def __init__(self, loader: Any) -> None:
-        self.digests = _digests(_nodes(loader.dataset, loader.collate_fn))
+        nodes = _nodes(loader.dataset, loader.collate_fn)
+        _report_gaps(nodes)
+        self.digests = _digests(nodes)
         self.asked: set[str] = set()
 
     def compare(self, loader: Any, worker: int) -> None:
@@ -36,7 +40,7 @@ class Original:
         global _spent_s
         began = clock()
         if _spent_s > 0.05 + (began - _began) / 400:
-            return
+            return blind_spots.report("not compared")
         nodes = _nodes(loader.dataset, loader.collate_fn)
         now = _digests(nodes)
         changed = [path for path in now if self.digests.get(path, now[path]) != now[path]]
@@ -73,22 +77,35 @@ def _question(worker: int) -> str:
 
 def _nodes(dataset: Any, collate: Any) -> list[Node]:
     roots = {"dataset": dataset, "collate_fn": collate}
-    return list(walk(roots, budget=600, peek=8, every_atom=True))
+    return list(walk(roots, budget=WORKER_BUDGET, peek=8, every_atom=True))
+
+
+def _report_gaps(nodes: list[Node]) -> None:
+    """Report the first part of the dataset that is compared only in places."""
+    sizes = {node.path: survey.buffer(node.value)[1] for node in nodes}
+    long = [node.path for node in nodes if (length(node.value) or 0) > LONG]
+    large = [path for path, size in sizes.items() if size > WHOLE_BYTES]
+    middling = [path for path, size in sizes.items() if size >= SMALL_BYTES]
+    gaps = [*long, *large, *middling[WHOLE_BUFFERS:]]
+    if gaps or len(nodes) >= WORKER_BUDGET:
+        blind_spots.report("partly compared", gaps[0] if gaps else "dataset")
 
 
 def _digests(nodes: list[Node]) -> dict[str, str]:
-    contents, whole = defaultdict(list), 4
+    contents, whole = defaultdict(list), WHOLE_BUFFERS
     for path, value, *_ in nodes:
         content = type(value).__name__, survey.content(value)
         if type(value) is types.FunctionType:
             content = value.__qualname__, value.__code__.co_firstlineno
         elif issubclass(type(value), BY_NAME) or is_a(value, "pathlib", "PurePath"):
             content = type(value).__name__, getattr(value, "__name__", None) or str(value)
-        elif 0 < (size := survey.buffer(value)[1]) <= WHOLE_BYTES and (whole > 0 or size < 2**16):
-            whole -= size >= 2**16
+        elif 0 < (size := survey.buffer(value)[1]) <= WHOLE_BYTES and (
+            whole > 0 or size < SMALL_BYTES
+        ):
+            whole -= size >= SMALL_BYTES
             content = content[0], _checksum(value) or content[1]
         contents[path].append(content)
-    return {path: survey.digest(content) for path, content in contents.items()}
+    return {path: digest(content, salt=b"") for path, content in contents.items()}
 
 
 def _checksum(value: Any) -> int | None:

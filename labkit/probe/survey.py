@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import sys
 import types
@@ -10,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import events, lengths, own_job, places
+from .digests import digest
 from .walk import (
     ATOMS,
     BY_NAME,
@@ -35,27 +35,23 @@ _LIBRARIES = (
 )
 
 
-def digest(value: Any) -> str:
-    return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=6).hexdigest()
-
-
 def parts(loader: Any) -> dict[str, Any]:
     """What a loader hands to each worker."""
     return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
-def fingerprint(sample: Any, budget: int = 60) -> str | None:
+def fingerprint(sample: Any, budget: int = 60, salt: bytes | None = None) -> str | None:
     """A digest of a sample's contents, or None if it shows none that can be read."""
     contents = [content(n.value) for n in walk({"": sample}, budget=budget, peek=8) if n.pickled]
-    return digest(contents) if any(one is not None for one in contents) else None
+    return digest(contents, salt) if any(one is not None for one in contents) else None
 
 
-def dataset(loader: Any, about: events.Loader) -> None:
+def dataset(nodes: list[Node], about: events.Loader) -> None:
     """Where a dataset keeps its memory, and enough to tell whether two ranks have the same one."""
     objects: dict[str, tuple[events.LargeObject, list[Any]]] = {}
     shared: dict[str, tuple[int, float]] = {}
     contents, on_gpu, counted = [], [], set()
-    nodes = list(walk(parts(loader)))
+    about.mapped_mib = {}
     for node in nodes:
         value, path = node.value, node.container or node.path
         if is_a(value, *own_job.DEVICE_TENSOR) or (is_tensor(value) and value.is_cuda):
@@ -66,6 +62,8 @@ def dataset(loader: Any, about: events.Loader) -> None:
         contents.append((mapped, size) if mapped and not segment else content(value))
         held, inside = objects.setdefault(path, (_empty(node), []))
         inside.append(contents[-1])
+        if mapped and node.pickled and is_array(value):
+            about.mapped_mib[path] = about.mapped_mib.get(path, 0) + node.weight * size / 2**20
         if segment and segment not in counted:
             counted.add(segment)
             shared[path] = segment, shared.get(path, (0, 0))[1] + node.weight * size
@@ -235,7 +233,7 @@ def content(value: Any) -> Any:
         return value.tobytes()
     if is_array(value) and not value.dtype.hasobject:
         return value.shape, value.flat[:: value.size // LONG | 1][:LONG].tobytes()
-    if is_tensor(value) and buffer(value)[1]:
+    if is_tensor(value) and all(buffer(value)):  # One whose storage was freed has no address.
         while not value.is_contiguous():
             value = value[len(value) // 2]  # Flattening it whole would copy it.
         return value.detach().view(-1)[:: value.numel() // LONG | 1][:LONG].tolist()

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import events, fetches, register, survey
+from . import digests, events, fetches, register, survey
 from .hooks import wrap, wrap_in_family
 from .log import SCRATCH, emit, guard
 from .register import MODULE
@@ -55,7 +55,7 @@ def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
 def _describe(loader: Any, iterate: Callable[[Any], Any]) -> Tuned | None:
     """A loader that is built anew in each epoch keeps its key. Two from one line get one each."""
     lines, taken = register.lines_of(loader), {one.key for one in _tuned.values() if one}
-    keys = (survey.digest([lines, number]) for number in itertools.count())
+    keys = (digests.digest([lines, number]) for number in itertools.count())
     stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
     about = events.Tunable(
         key=next(key for key in keys if key not in taken),

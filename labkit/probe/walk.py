@@ -19,6 +19,7 @@ from . import own_job
 from .places import is_users
 
 LONG = 64
+BUDGET, WORKER_BUDGET = 4000, 600  # The most objects that a rank and a worker visit.
 ATOMS = (str, bytes, bytearray, int, float, complex, type(None), range)
 # Pickle stores these by name, so a spawned worker imports them and gets nothing they refer to.
 BY_NAME = (type, types.FunctionType, types.ModuleType)
@@ -73,11 +74,17 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def walk(
-    roots: dict[str, Any], *, budget: int = 4000, peek: int = 12, every_atom: bool = False
+    roots: dict[str, Any],
+    *,
+    budget: int = BUDGET,
+    peek: int = 12,
+    every_atom: bool = False,
+    show_keys: bool = False,
 ) -> Iterator[Node]:
     """Breadth first, so each object gets its shortest path. `peek` items per long container.
 
     Two fields that are both 0 are one object. With `every_atom`, it is given under both paths.
+    A dict's keys may be the user's data, so a path that is to be stored has `[#0]` for the first.
     """
     queue = deque(Node(path, value) for path, value in roots.items())
     seen: dict[int, Any] = {}
@@ -90,7 +97,7 @@ def walk(
         seen[id(node.value)] = node.value
         yield node
         if not issubclass(type(node.value), ATOMS) and len(queue) < budget:
-            queue.extend(_children(node, peek))
+            queue.extend(_children(node, peek, show_keys))
 
 
 def length(value: Any) -> int | None:
@@ -128,16 +135,15 @@ def _with_nested(function: types.CodeType) -> list[types.CodeType]:
     return codes
 
 
-def _items(value: Any, count: int, peek: int) -> list[tuple[str, Any]]:
+def _items(value: Any, count: int, peek: int, show_keys: bool) -> list[tuple[str, Any]]:
     take = count if count <= LONG else peek
     if issubclass(type(value), dict):
         pairs = list(itertools.islice(dict.items(value), take))
         if count > LONG:
             return [("[...]", part) for pair in pairs for part in pair]
-        # A key may be the user's data. It is shown only where it reads like a field name.
-        return [
-            (f"[{k!r}]" if type(k) is str and k.isidentifier() else "[...]", v) for k, v in pairs
-        ]
+        if show_keys:
+            return [(f"[{key!r}]", item) for key, item in pairs]
+        return [(f"[#{spot}]", item) for spot, (_, item) in enumerate(pairs)]
     spots = [index * count // take for index in range(take)]
     for container in (list, tuple):
         if issubclass(type(value), container):
@@ -147,7 +153,7 @@ def _items(value: Any, count: int, peek: int) -> list[tuple[str, Any]]:
     return [("[...]", item) for item in itertools.islice(items_of(value), take)]
 
 
-def _children(node: Node, peek: int) -> Iterator[Node]:
+def _children(node: Node, peek: int, show_keys: bool) -> Iterator[Node]:
     value, kind = node.value, type(node.value)
     count = length(value)
     if count is not None:
@@ -156,7 +162,7 @@ def _children(node: Node, peek: int) -> Iterator[Node]:
             inner = node._replace(
                 weight=node.weight * count / peek, container=node.container or node.path
             )
-        for step, item in _items(value, count, peek):
+        for step, item in _items(value, count, peek, show_keys):
             yield inner._replace(path=node.path + step, value=item)
     if kind is types.FunctionType:
         yield from _reached_by_code(node)
@@ -170,6 +176,8 @@ def _children(node: Node, peek: int) -> Iterator[Node]:
             yield node._replace(value=getattr(block.values, "_ndarray", block.values))
     elif not issubclass(kind, BY_NAME) and not is_a(value, "logging", "Logger"):
         for name, field in attributes(value).items():
+            if issubclass(kind, dict) and dict.__contains__(value, name):
+                continue  # It offers its keys as attributes too.
             wrapped = name == own_job.WRAPPED and is_a(value, *own_job.WRAPPER)
             yield node._replace(path=node.path if wrapped else f"{node.path}.{name}", value=field)
         for owner in kind.__mro__:

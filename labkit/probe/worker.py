@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import io
 import os
-import stat
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, deaths, events, inherited, log, process, staleness
-from .fetches import Meter
+from . import cuda, deaths, events, handles, inherited, log, process, staleness
+from .fetches import Meter, queued_s
 from .growth import growth
 from .hooks import after_call, wrap
 from .lines import sampler
@@ -19,8 +17,8 @@ from .loader import starting
 from .log import clock, emit, guard
 from .register import MODULE, in_worker
 from .sentinel import sentinel
-from .survey import digest, fingerprint, parts
-from .walk import Node, is_a, names_used, walk
+from .survey import fingerprint, parts
+from .walk import WORKER_BUDGET, Node, is_a, names_used, walk
 
 # How many samples are fingerprinted per pass, and over how many batches state is followed.
 STREAM_SAMPLES, INDEXED_SAMPLES, STATE_FETCHES = 128, 8, 4
@@ -29,6 +27,7 @@ _REORDERS = {"shuffle", "permutation", "randperm", "randrange", "pop"}
 
 _passes = 0
 _meter: Meter | None = None  # A worker's.
+_reader: _Reader | None = None  # That of a worker's current pass.
 _inherited_files: list[Any] = []
 
 
@@ -55,6 +54,7 @@ class _Reader:
         self.fetches = 0
         self.fingerprints: list[str | None] = []
         self.states: list[dict[str, Any]] = []
+        self.reported: dict[str, list[Any]] = {}
         self.nodes = _look(self.roots) if self.in_worker or self._is_a_ranks_first() else []
         if self.in_worker:
             self.note_state()
@@ -79,8 +79,8 @@ class _Reader:
 
     def note_state(self) -> None:
         """The state of each random generator, and the position of each inherited file."""
-        held = {node.path: _state(node.value) for node in self.nodes}
-        self.states.append({**_global_states(), **held})
+        held = {node.path: handles.state(node.value) for node in self.nodes}
+        self.states.append({**handles.global_states(), **held})
 
     def fetched(self, index: Any, began: float, ended: bool) -> None:
         self.fetches += 1
@@ -91,7 +91,7 @@ class _Reader:
         if self.states and self.fetches <= (STATE_FETCHES if self.in_worker else 1) and not ended:
             self.note_state()
             if self.fetches in (1, STATE_FETCHES):
-                self._report_states()
+                self._report_states(self._moved(self.states))
         doubled = not self.fetches & (self.fetches - 1)
         if self.fingerprints and (doubled or ended or not self.wanted):
             first = not self.stream and self.fetches == 1
@@ -103,11 +103,22 @@ class _Reader:
             emit(event)
             self.fingerprints = []
 
-    def _report_states(self) -> None:
+    def look_again(self) -> None:
+        """At the end of a worker's pass, report what it first used after its first batches."""
+        self.note_state()
+        late = self._moved([self.states[0], self.states[-1]])
+        if late.keys() - self.reported.keys():
+            self._report_states({**late, **self.reported})
+
+    @staticmethod
+    def _moved(states: list[dict[str, Any]]) -> dict[str, list[Any]]:
+        trails = {path: [state.get(path) for state in states] for path in states[0]}
+        return {path: trail for path, trail in trails.items() if len(set(trail) - {None}) > 1}
+
+    def _report_states(self, moved: dict[str, list[Any]]) -> None:
+        self.reported = moved
         names = {name for node in self.nodes for name in names_used(node.value)}
-        trails = {path: [state.get(path) for state in self.states] for path in self.states[0]}
-        moved = {path: trail for path, trail in trails.items() if len(set(trail)) > 1}
-        files = [n.path for n in self.nodes if n.path in moved and _is_file(n.value)]
+        files = [n.path for n in self.nodes if n.path in moved and handles.is_file(n.value)]
         if moved:
             states = events.States(
                 nth=self.nth,
@@ -125,8 +136,8 @@ def _look(roots: dict[str, Any]) -> list[Node]:
     """A worker's generators, files, locks and functions. Long containers are left untouched."""
     return [
         node
-        for node in walk(roots, budget=600, peek=0)
-        if _is_generator(node.value)
+        for node in walk(roots, budget=WORKER_BUDGET, peek=0)
+        if handles.is_generator(node.value)
         or any(node.value is file for file in _inherited_files)
         or names_used(node.value)
         or is_a(node.value, "multiprocessing.synchronize", "SemLock")
@@ -134,32 +145,33 @@ def _look(roots: dict[str, Any]) -> list[Node]:
 
 
 def _forked() -> None:
-    global _passes, _meter
+    global _passes, _meter, _reader
     with guard:
-        _passes, _meter = 0, None
+        _passes, _meter, _reader = 0, None, None
         if starting.loader is not None:
             roots = parts(starting.loader)
-            nodes = list(walk(roots, budget=600, peek=0))
+            nodes = list(walk(roots, budget=WORKER_BUDGET, peek=0))
+            _inherited_files[:] = [node.value for node in nodes if handles.is_file(node.value)]
             if not log.TUNING:
                 inherited.forked(roots, nodes)
-            _inherited_files[:] = [node.value for node in nodes if _is_file(node.value)]
         starting.epoch = starting.loader = None
 
 
 def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    global _passes, _meter
+    global _passes, _meter, _reader
     with guard:
         if _passes and in_worker():  # Before a stream's `__iter__`, which may change it.
+            _pass_ends()
             staleness.answer(args[1], args[3], _passes)
     fetcher = original(*args, **kwargs)
     with guard:
         reader = None
         if in_worker():
-            process.ready.nth = _passes
+            process.ready.nth, process.ready.queued_s = _passes, queued_s()
             _passes += 1
             fetcher._labkit_meter = _meter = _meter or _worker_meter()
             if emit(process.ready):
-                reader = _Reader(fetcher)
+                reader = _reader = _Reader(fetcher)
         elif epoch := starting.epoch:
             fetcher._labkit_meter = epoch.followed.meter
             if epoch.followed.long_epochs < 2 and epoch.number < 8:
@@ -179,6 +191,15 @@ def _worker_ends(_: Any) -> None:
     if _meter is not None:
         _meter.report()
         growth.report()
+        _pass_ends()
+
+
+def _pass_ends() -> None:
+    global _reader
+    if _reader is not None:
+        _reader.look_again()
+        _reader = None
+    inherited.report_moved_descriptors()
 
 
 def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -214,44 +235,3 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
             reader.fetched(args[0], began, ended)
         if reader.fetches >= (STREAM_SAMPLES if reader.wanted else STATE_FETCHES):
             fetcher._labkit_reader, fetcher.collate_fn = None, reader.collate
-
-
-def _is_file(value: Any) -> bool:
-    if not issubclass(
-        type(value), (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
-    ):
-        return False
-    try:
-        return value.readable() and stat.S_ISREG(os.fstat(value.fileno()).st_mode)
-    except (OSError, ValueError):
-        return False
-
-
-def _is_generator(value: Any) -> bool:
-    return (
-        (is_a(value, "random", "Random") and not is_a(value, "random", "SystemRandom"))
-        or is_a(value, "numpy.random", "Generator", "RandomState")
-        or (is_a(value, "torch", "Generator") and value.device.type == "cpu")
-    )
-
-
-def _state(value: Any) -> str | None:
-    if _is_file(value):
-        return str(os.lseek(value.fileno(), 0, os.SEEK_CUR))
-    if not _is_generator(value):
-        return None
-    if is_a(value, "random", "Random"):
-        return digest(hash(sys.modules["random"].Random.getstate(value)[1]))
-    if is_a(value, "torch", "Generator"):
-        return digest(hash(tuple(value.get_state().tolist())))
-    state = value.bit_generator.state if hasattr(value, "bit_generator") else value.get_state(False)
-    return digest([v.tobytes() if hasattr(v, "tobytes") else v for v in state["state"].values()])
-
-
-def _global_states() -> dict[str, str | None]:
-    numpy = sys.modules.get("numpy.random.mtrand")
-    return {
-        "the global generator of random": _state(sys.modules["random"]._inst),
-        "the global generator of torch": _state(sys.modules["torch"].default_generator),
-        "the global generator of numpy.random": _state(numpy._rand) if numpy else None,
-    }

@@ -10,7 +10,7 @@ import psutil
 
 from labkit.errors import AlreadyExists, Unreadable, warn
 from labkit.host import machine
-from labkit.host.files import StrPath, check_writable, write_text
+from labkit.host.files import StrPath, check_writable, make_folder, write_text
 from labkit.host.tree import GONE, alive
 from labkit.records.run import Meta, Run, Sample, checked, damaged, up_to_date
 
@@ -27,7 +27,7 @@ def claim(folder: StrPath) -> Path:
     if path.exists() and not path.is_dir():
         raise AlreadyExists(f"{folder} is a file. Give a folder for the runs, new or empty.")
     check_writable(path)
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(path)
     others = [entry.name for entry in path.iterdir() if not entry.name.startswith(".")]
     if (path / MARKER).exists():
         _read_json(path / MARKER)

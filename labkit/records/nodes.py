@@ -20,7 +20,7 @@ def merge(runs: list[Run]) -> list[Run]:
             for record in run.events
             if record["event"] == JoinedGroup.NAME
         ]
-        if not run.watched or not ranks or len(ranks) >= ranks[0].world_size:
+        if not run.watched or not ranks or len({one.rank for one in ranks}) >= ranks[0].world_size:
             jobs.append([run])
             continue
         fitting = [(job, known) for job, known in partial if _fits(ranks, known)]
@@ -53,9 +53,19 @@ def _join(parts: list[Run]) -> Run:
         "nodes": [part.meta["machine"] for part in parts],
         "nodes_gpu_before": [part.meta["gpu_before"] for part in parts],
     }
+    meta["nodes_host_cores"] = [_host_cores(part, parts) for part in parts]
+    meta["log_full"] = any(part.meta.get("log_full") for part in parts)
     for part in parts:
         if "incomplete" in part.meta:
             meta["incomplete"] = part.meta["incomplete"]
+        if "going_on" in part.meta:
+            meta["going_on"] = part.meta["going_on"]
+    loads = [_others_load(part, parts) for part in parts if "other_load_cores" in part.meta]
+    if loads:
+        meta["other_load_cores"] = max(loads)
+    stops = [p.meta["began"] + p.meta["stopped_s"] for p in parts if "stopped_s" in p.meta]
+    if stops:
+        meta["stopped_s"] = min(stops) - meta["began"]
     events = [_shift(e, node * NODE) for node, part in enumerate(parts) for e in part.events]
     memory = [
         _shift({**sample, "node": node}, node * NODE)
@@ -65,12 +75,33 @@ def _join(parts: list[Run]) -> Run:
     return Run(meta, events, memory)
 
 
+def _on_its_host(part: Run, parts: list[Run]) -> list[Meta]:
+    host = part.meta["machine"]["host"]
+    return [other.meta for other in parts if other.meta["machine"]["host"] == host]
+
+
+def _others_load(part: Run, parts: list[Run]) -> float:
+    """Return the cores that others used on a part's host. Its own figure counts the job's other parts."""
+    siblings = [meta for meta in _on_its_host(part, parts) if meta is not part.meta]
+    return max(0.0, part.meta["other_load_cores"] - sum(m.get("load_cores", 0) for m in siblings))
+
+
+def _host_cores(part: Run, parts: list[Run]) -> int:
+    """Return the cores of all parts on one's host. Slurm may give each task cores of its own."""
+    together = _on_its_host(part, parts)
+    cpus = {cpu for meta in together for cpu in meta.get("cpus", ())}
+    allowed = sum(meta["machine"]["cores"] for meta in together)
+    return min(len(cpus), allowed) or part.meta["machine"]["cores"]
+
+
 def _shift(record: Mapping[str, Any], by: int) -> Any:
     """The same record with every pid in it made unique to its node."""
     moved = dict(record)
     for key in ("pid", "parent", "worker_pid"):
         if key in record:
             moved[key] += by
+    if "workers" in record:
+        moved["workers"] = [pid + by for pid in record["workers"]]
     for key in ("processes", "components", "kinds"):
         if key in record:
             moved[key] = {str(int(pid) + by): value for pid, value in record[key].items()}

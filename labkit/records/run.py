@@ -47,10 +47,14 @@ class Meta(Purpose):
     owner: NotRequired[int]
     """The pid of the process that records the run."""
     memory_limit: NotRequired[tuple[float, str] | None]
+    cpus: NotRequired[list[int]]
+    """The numbers of the cores that the run may use."""
     # Added as the run ends.
     wall_s: NotRequired[float]
     exit_code: NotRequired[int | None]
     error: NotRequired[str | None]
+    load_cores: NotRequired[float]
+    """The cores that the job kept busy, on average. The next figure is that of everyone else."""
     other_load_cores: NotRequired[float]
     log_full: NotRequired[bool]
     records: NotRequired[int]
@@ -68,6 +72,7 @@ class Meta(Purpose):
     source: NotRequired[str]
     summary: NotRequired[dict[str, Any]]
     nodes: NotRequired[list[Machine]]
+    nodes_host_cores: NotRequired[list[int]]
     nodes_gpu_before: NotRequired[list[Reading]]
     # Added by a lesson.
     recorded: NotRequired[bool]
@@ -108,10 +113,15 @@ class Run:
     events: list[dict[str, Any]] = field(default_factory=list)
     memory: list[Sample] = field(default_factory=list)
     output: str = ""
+    salt: bytes = field(default=b"", repr=False)
+    """That of the run's digests. Only the process that made the run has it."""
 
     @classmethod
     def from_summary(cls, row: dict[str, Any]) -> Self:
         return cls(cast(Meta, up_to_date({"run_id": row["run_id"], "summary": row})))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "salt": b""}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, meta=up_to_date(state["meta"]))
@@ -132,6 +142,11 @@ class Run:
     def machines(self) -> list[Machine]:
         """One for each node."""
         return self.meta.get("nodes", [self.meta["machine"]])
+
+    @property
+    def host_cores(self) -> list[int]:
+        """For each node, the cores that the whole job has on its host. Several may be on one."""
+        return self.meta.get("nodes_host_cores", [machine["cores"] for machine in self.machines])
 
     @property
     def gpus_before(self) -> list[Reading]:

@@ -185,16 +185,8 @@ class Report:
         return {one.lesson: lessons.about(one.lesson, in_page) for one in runs.rows(Finding)}
 
     def _next_step(self) -> str:
-        if not self.latest.runs[0].watched:
-            return ""
-        if (self.latest.findings["severity"] == "problem").any():
-            return (
-                "Next: make the first fix and watch the script again. To see whether it worked, give "
-                "both runs to `labkit report`."
-            )
-        if self.latest.epochs.empty:
-            return "Next: watch it for long enough to read batches from a torch DataLoader."
-        return "Next: `labkit tune` with the same command tries other loader settings, and measures the gain."
+        judged = self.latest.judged()
+        return verdict.next_step(*judged) if judged and self.latest.runs[0].watched else ""
 
     def _changes(self) -> list[verdict.Change]:
         both = [judged for run in self.results if (judged := run.judged())]

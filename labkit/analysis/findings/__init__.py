@@ -17,6 +17,7 @@ for _topic in (
     "memory",
     "growth",
     "gpu",
+    "duplicates",
     "data",
     "inheritance",
     "settings",

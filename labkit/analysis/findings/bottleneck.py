@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from labkit.analysis.findings import needs
+from labkit.analysis.findings import fixes
 from labkit.analysis.findings.check import CHECKS, Found, finding
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.labels import duration
@@ -15,18 +15,54 @@ LESSON = "09_how_many_workers"
 SHARE, LEAST_S = 0.25, 2.0
 BUSY_GPU = 0.9  # A step returns before its GPU is done, so a wait beside such a GPU costs nothing.
 TUNE = "`labkit tune` measures the best settings."
+FIX = f"Raise num_workers, or make a sample cheaper to read. {TUNE}"
+
+
+def _steady_time(evidence: Evidence) -> str | None:
+    """Return why a run without this finding has not shown that its loaders keep up."""
+    timed = [(one, pace) for one in evidence.judged() if (pace := evidence.pace(one))]
+    if not timed:
+        return "no pass over a loader gave a second batch"
+    if len(timed) < len(evidence.judged()) and not evidence.trace.finished:
+        return "the run was too short to time its steps"
+    for loader, pace in timed:
+        if pace.wait_share > SHARE and _others_may_be_the_cause(evidence, loader):
+            return "other work kept the machine busy, which may explain the wait for data"
+        slow_reads = (evidence.wait_share_alone(loader) or 0) > SHARE
+        mostly_read_ahead = pace.batches < 4 * len(evidence.trainings(loader)) * _queued(loader)
+        if pace.wait_s < LEAST_S and (
+            pace.wait_share > SHARE or (slow_reads and mostly_read_ahead)
+        ):
+            return "the run was too short to time its steps"
+    return None
+
+
+def _queued(loader: Loader) -> int:
+    return max(1, loader.num_workers) * (loader.prefetch_factor or 2)
+
+
+def _others_may_be_the_cause(evidence: Evidence, loader: Loader) -> bool:
+    """Return whether a loader might keep up if no other job took its cores."""
+    if not evidence.crowded:
+        return False
+    effort = evidence.effort(loader)
+    if effort is not None and effort.has_rare_slow:
+        return False
+    return (evidence.wait_share_alone(loader) or 0) <= SHARE
 
 
 @finding(
     "loader-bottleneck",
     lesson=LESSON,
-    needs=[needs.steady_time],
-    fix=f"Raise num_workers, or make a sample cheaper to read. {TUNE}",
+    needs=[_steady_time],
+    fix=FIX,
 )
 def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
     for copies in evidence.loaders():
         loader, pace = copies[0], evidence.pace(copies[0])
         if pace is None or pace.wait_share <= SHARE or pace.wait_s < LEAST_S:
+            continue
+        if _others_may_be_the_cause(evidence, loader):
             continue
         main, measures = evidence.is_main(loader), evidence.summary.measures
         busy = measures.gpu_busy_share if main else None
@@ -44,13 +80,19 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
             parts.append(f"But the GPU was {busy:.0%} busy, so it worked on through the waits.")
         else:
             parts.append(_ceiling(pace, measures.samples_per_s if main else None, busy))
-        fix = None
+        fix = FIX
         if effort := evidence.effort(loader):
             sharing = sum(copy.host == loader.host for copy in copies)
             cause, fix = _cause(loader, pace, effort, sharing, len(copies))
             if _held_to_few_cores(evidence, loader) and effort.blocked_share < 0.5:
                 fix = "Let the workers use every core first: see workers-on-one-core."
             parts += [cause, slow_lines(evidence.of(loader, Line))]
+        if "raise num_workers" in fix.lower():
+            fix = f"{fix} {fixes.before_more_workers(loader)}".strip()
+        if evidence.crowded:
+            parts.append(
+                "Other work kept the machine busy, but the loader is too slow without that."
+            )
         yield Found(
             " ".join(filter(None, parts)),
             loader.where,

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from labkit.analysis.findings import needs
+from labkit.analysis.findings import fixes, needs
 from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.tables.rows import Finding
+from labkit.probe.events import Blindness
 
 
 @dataclass(frozen=True)
@@ -31,33 +32,49 @@ class Check:
     needed: Sequence[needs.Need]
     fix: str
     look: Look
+    hidden_by: Sequence[Blindness]
+    """The probe's blind spots that could hide it."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         for found in sorted(self.look(evidence), key=lambda found: -found.weight):
+            fix = found.fix or self.fix
+            if "SharedList" in fix and evidence.trace.run.watched:
+                fix += f" {fixes.GET_SHARED_LIST}"
             yield Finding(
                 code=self.code,
                 severity="problem" if found.problem else "note",
                 message=found.message,
                 where=found.where,
-                fix=found.fix or self.fix,
+                fix=fix,
                 lesson=self.lesson,
                 details=found.details,
             )
 
-    def lacks(self, evidence: Evidence) -> str | None:
-        """Why finding nothing would prove nothing in this run."""
-        reasons = (need(evidence) for need in (*needs.ALWAYS, *self.needed))
-        return next(filter(None, reasons), None)
+    def lacks(self, evidence: Evidence, raised_in: Evidence | None = None) -> str | None:
+        """Why finding nothing would prove nothing in this run.
+
+        A blind spot is no reason if an earlier run had it too, and the finding was `raised_in` that.
+        """
+        needed = (*needs.ALWAYS, *self.needed, needs.room_in_the_log)
+        reasons = (need(evidence) for need in needed)
+        harmless = needs.blind_spots(raised_in, self.hidden_by) if raised_in else []
+        unseen = [why for why in needs.blind_spots(evidence, self.hidden_by) if why not in harmless]
+        return next(filter(None, reasons), next(iter(unseen), None))
 
 
 CHECKS: dict[str, Check] = {}
 
 
 def finding(
-    code: str, *, lesson: str, needs: Sequence[needs.Need], fix: str
+    code: str,
+    *,
+    lesson: str,
+    needs: Sequence[needs.Need],
+    fix: str,
+    hidden_by: Sequence[Blindness] = (),
 ) -> Callable[[Look], Look]:
     def register(look: Look) -> Look:
-        CHECKS[code] = Check(code, lesson, needs, fix, look)
+        CHECKS[code] = Check(code, lesson, needs, fix, look, hidden_by)
         return look
 
     return register

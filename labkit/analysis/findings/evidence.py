@@ -21,6 +21,7 @@ OfLoader = TypeVar(
     rows.Reader,
     rows.LargeObject,
     rows.Line,
+    rows.Loader,
 )
 
 
@@ -88,3 +89,39 @@ class Evidence(Tables):
         """Whether its ranks took equally many passes. One's extra pass shifts its epochs' numbers."""
         by_rank = grouped(self.of(loader, rows.Epoch), lambda epoch: (epoch.role, epoch.rank))
         return len({len(epochs) for epochs in by_rank}) <= 1
+
+    def trainings(self, loader: rows.Loader) -> dict[int, int]:
+        """Return, for each epoch of a loader in its own process, the training that it is part of."""
+        return {
+            one.number: one.iter.training
+            for one in self.trace.epochs
+            if one.loader == loader.loader
+            and self.trace.who(one.pid).rank == loader.rank
+            and one.number is not None
+        }
+
+    def judged(self) -> list[rows.Loader]:
+        """The loaders that train, or else all that were read. One's epochs do not vouch for another."""
+        read = [loader for loader, *_ in self.loaders() if self.was_read(loader)]
+        return [loader for loader in read if self.trains(loader)] or read
+
+    @property
+    def crowded(self) -> bool:
+        """Whether other jobs took a fair part of the machine's cores."""
+        return bool(self.summary.busy) or self.summary.jobs_at_once > 1
+
+    def wait_share_alone(self, loader: rows.Loader) -> float | None:
+        """Return the share of its time that a rank would wait for batches, from what reading takes.
+
+        It leaves out the time that readers waited for a core, and what a short epoch gains from
+        batches that were read ahead.
+        """
+        pace, effort = self.pace(loader), self.effort(loader)
+        if pace is None or effort is None:
+            return None
+        if not loader.num_workers:
+            return effort.alone_s / (effort.alone_s + pace.step_s)
+        ranks = sum(one.host == loader.host for one in self.of(loader, rows.Loader))
+        computing_s = effort.cpu_s / effort.batches * ranks / loader.cores
+        period_s = max(pace.step_s, effort.alone_s / loader.num_workers, computing_s)
+        return 1 - pace.step_s / period_s

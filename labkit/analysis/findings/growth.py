@@ -125,31 +125,40 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
             yield Found(text, where, problem=worst.mib > FREED_MIB, fix=_FIXES["freed"])
             continue
         parts.append(_what(holder))
+        stops = _will_stop(evidence, together, worst, loader)
         if not _is_growing(worst):
             parts.append("It has stopped only because each worker now holds the whole dataset.")
-        elif not _will_stop(holder):
+        elif not stops:
             parts.append(_outlook(evidence, worst, together, loader))
         # An array that one process fills is meant to be full. In several workers, each has a copy.
         copied = holder and holder["kind"] == "reserved" and together[1:] and loader
         yield Found(
             " ".join(parts),
             where,
-            problem=bool(copied) or (not _will_stop(holder) and worst.readings[-1][3]),
-            fix=holder and _fix(holder, in_workers=loader is not None),
+            problem=bool(copied) or (not stops and worst.readings[-1][3]),
+            fix=holder and _fix(holder, stops, in_workers=loader is not None),
             weight=worst.mib,
         )
 
 
-def _will_stop(holder: events.Grown | None) -> bool:
-    """Whether it has a limit of its own that is not far off."""
-    if holder is None:
-        return False
-    return holder["kind"] == "reserved" or 0 < (holder["bound"] or 0) < 4 * holder["items"]
+def _will_stop(
+    evidence: Evidence, together: list[_Curve], worst: _Curve, loader: Loader | None
+) -> bool:
+    """Return whether what grows has a limit of its own, at which the job still fits in memory."""
+    holder = worst.holder
+    if holder is None or not holder["bound"]:
+        return holder is not None and holder["kind"] == "reserved"
+    if loader and holder["bound"] >= max(4 * holder["items"], loader.length or 0):
+        return False  # That limit lets each worker cache the whole dataset.
+    full_mib = max(holder["mib"], worst.mib / 2) * holder["bound"] / holder["items"]
+    node = worst.who.pid // NODE
+    peak_mib = max(map(taken_mib, evidence.trace.samples_by_node[node]), default=0)
+    return peak_mib + len(together) * (full_mib - worst.mib) < evidence.memory_limit(node)[0]
 
 
-def _fix(holder: events.Grown, in_workers: bool) -> str:
+def _fix(holder: events.Grown, stops: bool, in_workers: bool) -> str:
     fix = _FIXES.get(holder["kind"], f"Limit {holder['path']}, or keep less in it.")
-    if _will_stop(holder):
+    if stops:
         fix = "See that there is room for it when it is full."
     if in_workers:
         fix += " Each worker fills its own. For one copy, compute it beforehand into a labkit.SharedList."

@@ -3,31 +3,41 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from labkit.analysis.findings import needs
+from labkit.analysis.findings import fixes, needs
 from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.tables.rows import Loader, Reader
 from labkit.probe import events
 from labkit.records.run import NODE
 
+UNSEEN_IN_WORKERS: list[events.Blindness] = [
+    "compiled",
+    "many objects for a worker",
+    "long container",
+]
+
 
 @finding(
     "repeated-randomness",
     lesson="04_splitting_data",
-    needs=[needs.workers, needs.two_starts],
-    fix="Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, which "
-    "differs for each worker. If all ranks set the same seed, mix in the rank.",
+    needs=[needs.workers, needs.two_starts, needs.all_reading],
+    fix="Give it another seed in each worker.",
+    hidden_by=UNSEEN_IN_WORKERS,
 )
 def repeated_randomness(evidence: Evidence) -> Iterator[Found]:
-    """A generator that is drawn from, and that starts in one state in two workers or epochs."""
+    """A generator that is drawn from, and that starts in one state in two workers or epochs.
+
+    Separate trainings, as in a search, may be seeded alike on purpose.
+    """
     for loader, *_ in evidence.loaders():
-        starts = defaultdict(list)
+        starts, trainings = defaultdict(list), evidence.trainings(loader)
         for reader in (
             r for r in evidence.of(loader, Reader) if r.rank == loader.rank and r.role == "worker"
         ):
             for path, trail in (reader.generators or {}).items():
-                starts[path, trail[0]].append((reader, tuple(trail[:2])))
-        for (path, _state), same in starts.items():
+                training = trainings.get(reader.epoch or 0)
+                starts[path, trail[0], training].append((reader, tuple(trail[:2])))
+        for (path, _state, _training), same in starts.items():
             first = same[0][0]
             workers = len({reader.worker for reader, _ in same})
             # Code that seeds per sample starts alike too, but then its workers go separate ways.
@@ -41,6 +51,7 @@ def repeated_randomness(evidence: Evidence) -> Iterator[Found]:
                 f"{who} start with {path} in the same state, and so draw the same numbers.",
                 path,
                 problem=not meant,
+                fix=fixes.reseed_workers(loader, path),
             )
         yield from _between_ranks(evidence, loader)
 
@@ -56,24 +67,21 @@ def _between_ranks(evidence: Evidence, loader: Loader) -> Iterator[Found]:
         ranks = len({reader.rank for reader in same})
         differ = len({reader.first_indices or tuple(reader.fingerprints) for reader in same}) > 1
         if ranks > 1 and differ:
-            seeded = "seed it with the rank mixed in"
-            if path.startswith("the global"):
-                seeded = "call torch.manual_seed(seed + rank). Workers take their seeds from that"
-                seeded += "" if loader.num_workers else ". Seed random and NumPy alike"
             yield Found(
                 f"{ranks} ranks start reading with {path} in the same state, so different samples "
                 "get the same random draws. Training works, with less variety than it seems to have.",
                 path,
                 problem=False,
-                fix=f"In each rank, {seeded}. DDP copies rank 0's weights to the others anyway.",
+                fix=fixes.reseed_ranks(loader, path),
             )
 
 
 @finding(
     "shared-file-offset",
     lesson="03_one_copy",
-    needs=[needs.workers, needs.two_starts],
+    needs=[needs.workers, needs.two_starts, needs.all_reading],
     fix="Open the file in each worker (in worker_init_fn), or read with os.pread.",
+    hidden_by=[*UNSEEN_IN_WORKERS, "descriptor"],
 )
 def shared_file_offset(evidence: Evidence) -> Iterator[Found]:
     for loader, *_ in evidence.loaders():
@@ -92,6 +100,7 @@ def shared_file_offset(evidence: Evidence) -> Iterator[Found]:
     lesson="10_when_workers_go_wrong",
     needs=[needs.workers, needs.two_starts, needs.a_closer_look],
     fix="Connect in each worker: in worker_init_fn, or on first use in that process.",
+    hidden_by=["compiled", "many objects"],
 )
 def shared_connection(evidence: Evidence) -> Iterator[Found]:
     trace = evidence.trace
@@ -114,9 +123,10 @@ def shared_connection(evidence: Evidence) -> Iterator[Found]:
 @finding(
     "stale-workers",
     lesson="10_when_workers_go_wrong",
-    needs=[needs.workers, needs.a_second_pass, needs.a_closer_look],
+    needs=[needs.workers, needs.a_second_pass, needs.a_new_iterator_per_epoch, needs.a_closer_look],
     fix="Keep that value in shared memory, such as a tensor after share_memory_(), and change it in "
     "place. Or set persistent_workers=False, so that each epoch's workers get the dataset anew.",
+    hidden_by=["partly compared", "not compared"],
 )
 def stale_workers(evidence: Evidence) -> Iterator[Found]:
     trace, places = evidence.trace, {one.loader: one.where for one in evidence.all(Loader)}

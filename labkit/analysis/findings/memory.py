@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from labkit.analysis.findings import needs
+from labkit.analysis.findings import fixes, needs
 from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.tables.rows import Error, LargeObject, Loader, Moment, Process, Worker
@@ -25,11 +25,14 @@ def _named(held: LargeObject) -> str:
     "dataset-copied-per-worker",
     lesson=LESSON,
     needs=[needs.workers, needs.private_memory, needs.all_reading],
-    fix="Keep the records in a labkit.SharedList, or the numbers in one tensor or mapped file.",
+    fix="Keep the records in a labkit.SharedList, or the numbers in one tensor or mapped file. "
+    + fixes.MAP_IN_WORKERS,
+    hidden_by=["compiled", "many objects"],
 )
 def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
     for loader, *_ in evidence.loaders():
         started = evidence.of(loader, Worker)
+        yield from _pickled_maps(evidence, loader, started)
         large = [held for held in evidence.of(loader, LargeObject) if held.pid == loader.pid]
         measured = [
             (worker.measured, worker.sizes.private_anon_mib)
@@ -64,12 +67,31 @@ def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
         )
 
 
+def _pickled_maps(evidence: Evidence, loader: Loader, started: list[Worker]) -> Iterator[Found]:
+    """NumPy pickles a mapped array's numbers, and not the name of its file."""
+    about = next(one for one in evidence.trace.loaders.values() if one.loader == loader.loader)
+    if not (started and about.mapped_mib):
+        return
+    path, size = max(about.mapped_mib.items(), key=lambda pair: pair[1])
+    count = len([worker for worker in started if worker.epoch == started[0].epoch])
+    if size >= LARGE_MIB and (started[0].pickle_bytes or 0) / 2**20 > 0.9 * size:
+        yield Found(
+            f"{path} is a mapped file of {size:,.0f} MiB, but under {started[0].start_method} it is "
+            f"pickled whole, so each of {counted(count, 'worker')} gets a copy of its own.",
+            path,
+            problem=size * count >= WASTE_MIB,
+            fix="Keep only the file's path in __init__, and map the file on first use in each worker.",
+            weight=size * count,
+        )
+
+
 @finding(
     "dataset-copied-per-rank",
     lesson=LESSON,
     needs=[needs.all_of_several_ranks, needs.private_memory],
     fix='Map it from a file, as with np.load(path, mmap_mode="r"), or use '
-    "labkit.SharedList.cached(path, build). The machine then holds it once.",
+    f"labkit.SharedList.cached(path, build). The machine then holds it once. {fixes.MAP_IN_WORKERS}",
+    hidden_by=["compiled", "many objects"],
 )
 def copied_per_rank(evidence: Evidence) -> Iterator[Found]:
     in_ranks = (held for held in evidence.all(LargeObject) if held.role == "rank")
@@ -110,7 +132,8 @@ def _shared_per_rank(evidence: Evidence) -> Iterator[Found]:
                 "workers, but not with other ranks.",
                 part["path"],
                 fix="Save it to a file once, and map that in each rank with torch.load(path, "
-                "mmap=True). Or make it before mp.spawn, and pass it as an argument.",
+                "mmap=True), on first use in each worker. Or make it before mp.spawn, and pass it "
+                "as an argument.",
                 weight=part["mib"],
             )
 

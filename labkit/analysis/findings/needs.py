@@ -1,12 +1,21 @@
 """The evidence that a finding may need. Each function says why a run lacks it, or returns None."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.tables.rows import Context, Epoch, Loader, Process, Reader
 from labkit.probe import events
 
 Need = Callable[[Evidence], str | None]
+_BLIND: dict[events.Blindness, str] = {
+    "compiled": "{} is a compiled object, whose state cannot be read",
+    "many objects": "a dataset has more objects than are looked at",
+    "many objects for a worker": "a dataset has more objects than a worker looks at",
+    "long container": "{} is too long for its generators and files to be followed",
+    "descriptor": "the position of an inherited file moved, and its reader was not found",
+    "partly compared": "{} is too large to be compared whole",
+    "not compared": "the epochs were too short for each to be compared",
+}
 
 
 def a_whole_record(evidence: Evidence) -> str | None:
@@ -93,24 +102,31 @@ def two_starts(evidence: Evidence) -> str | None:
 
 
 def indices(evidence: Evidence) -> str | None:
-    streams = all(loader.stream for loader in evidence.all(Loader))
-    return "a stream has no indices" if streams else None
+    if any(loader.stream for loader in evidence.judged()):
+        return "a stream has no indices"
+    return whole_numbers(evidence)
+
+
+def whole_numbers(evidence: Evidence) -> str | None:
+    for loader in evidence.judged():
+        if not loader.stream and not any(epoch.order for epoch in evidence.of(loader, Epoch)):
+            return "a sampler gives something other than whole numbers"
+    return None
 
 
 def a_whole_epoch(evidence: Evidence) -> str | None:
-    found = all(evidence.whole_epochs(loader) for loader in _judged(evidence))
+    found = all(evidence.whole_epochs(loader) for loader in evidence.judged())
     return None if found else "no epoch ran to its end"
 
 
 def two_whole_epochs(evidence: Evidence) -> str | None:
-    found = all(evidence.whole_epochs(loader) > 1 for loader in _judged(evidence))
-    return None if found else "it takes two whole epochs"
-
-
-def _judged(evidence: Evidence) -> list[Loader]:
-    """The loaders that train, or else all that were read. One's epochs do not vouch for another."""
-    read = [loader for loader, *_ in evidence.loaders() if evidence.was_read(loader)]
-    return [loader for loader in read if evidence.trains(loader)] or read
+    if not all(evidence.whole_epochs(loader) > 1 for loader in evidence.judged()):
+        return "it takes two whole epochs"
+    for loader in evidence.judged():
+        trainings = list(evidence.trainings(loader).values())
+        if trainings and len(set(trainings)) == len(trainings):
+            return "each epoch had a new model or optimizer, as in separate trainings"
+    return None
 
 
 def private_memory(evidence: Evidence) -> str | None:
@@ -120,15 +136,6 @@ def private_memory(evidence: Evidence) -> str | None:
 
 def a_cuda_context(evidence: Evidence) -> str | None:
     return None if evidence.all(Context) else "no process has a CUDA context"
-
-
-def steady_time(evidence: Evidence) -> str | None:
-    """A script that has finished has shown all its waiting. One that was stopped may not have."""
-    paces = [evidence.pace(loader) for loader in _judged(evidence)]
-    if not any(paces):
-        return "no pass over a loader gave a second batch"
-    long = all(pace and (pace.seconds >= 4 or pace.wait_share < 0.25) for pace in paces)
-    return None if long or evidence.trace.finished else "the run was too short to time its steps"
 
 
 def timed_reading(evidence: Evidence) -> str | None:
@@ -167,3 +174,24 @@ def a_second_pass(evidence: Evidence) -> str | None:
     kept = [loader for loader, *_ in evidence.loaders() if loader.persistent]
     again = all(any(e.epoch and e.batches for e in evidence.of(one, Epoch)) for one in kept)
     return None if again else "it takes two epochs"
+
+
+def a_new_iterator_per_epoch(evidence: Evidence) -> str | None:
+    """The dataset is compared as an epoch begins, which one endless iterator never shows."""
+    for loader in evidence.all(Loader):
+        epochs = evidence.of(loader, Epoch)
+        endless = not loader.expected_batches and any(not epoch.complete for epoch in epochs)
+        share = (loader.length or 0) / (loader.replicas or 1) + (loader.batch_size or 1)
+        if loader.num_workers and endless and any(epoch.samples > share for epoch in epochs):
+            return "a loader may keep one iterator for all epochs"
+    return None
+
+
+def room_in_the_log(evidence: Evidence) -> str | None:
+    return "the event log filled up" if evidence.trace.meta.get("log_full") else None
+
+
+def blind_spots(evidence: Evidence, kinds: Sequence[events.Blindness]) -> list[str]:
+    """Return a reason for each of the run's blind spots that is of one of these kinds."""
+    spots = evidence.trace.all(events.BlindSpot)
+    return [_BLIND[spot.kind].format(spot.path) for spot in spots if spot.kind in kinds]

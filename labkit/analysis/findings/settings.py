@@ -109,20 +109,17 @@ def workers_on_one_core(evidence: Evidence) -> Iterator[Found]:
         known = [event for event in evidence.fetches.get(loader.loader, ()) if event.cores]
         pace, effort = evidence.pace(loader), evidence.effort(loader)
         for same in grouped(known, lambda event: event.pid // NODE):
+            cores = evidence.trace.run.machines[same[0].pid // NODE]["cores"]
             allowed = {core for event in same for core in event.cores or ()}
             ranks = len({evidence.trace.who(event.pid).rank for event in same})
             count = ranks * loader.num_workers
             # One core may show as two, each a hardware thread.
-            if (
-                len(allowed) > min(2 * ranks, loader.cores / 2, 7)
-                or count <= len(allowed)
-                or not effort
-            ):
+            if len(allowed) > min(2 * ranks, cores / 2, 7) or count <= len(allowed) or not effort:
                 continue
             queued = min(1, (effort.queued_s or 0) / effort.seconds)
             yield Found(
                 f"The CPU affinity of all {count} workers allows only core "
-                f"{', '.join(map(str, sorted(allowed)))}, of {loader.cores}. They waited for a core "
+                f"{', '.join(map(str, sorted(allowed)))}, of {cores}. They waited for a core "
                 f"{queued:.0%} of the time that they read.",
                 loader.where,
                 problem=queued > 0.2 and pace is not None and pace.wait_share > 0.1,

@@ -1,5 +1,6 @@
 """Findings about starting workers."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,6 +10,8 @@ from labkit.analysis.findings.check import Found, finding
 from labkit.analysis.findings.evidence import Evidence, grouped
 from labkit.analysis.labels import size as written
 from labkit.analysis.tables.rows import Error, Loader, Startup, Worker
+from labkit.probe import events
+from labkit.records.run import NODE
 from labkit.text import counted
 
 LESSON = "01_start_methods"
@@ -86,16 +89,18 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
         judged = epochs[1:] or epochs
         if not judged or (seconds := statistics.median(map(_start_s, judged))) < SLOW_S:
             continue
-        start, run = judged[0], evidence.summary
+        start = judged[0]
         # A fork is slow only on a crowded machine, unless worker_init_fn takes the time.
         if start.start_method == "fork" and (start.phases.init_s or 0) < SLOW_S:
             continue
-        unsure = start.start_method == "fork" and (run.busy or run.jobs_at_once > 1)
         origin = loader.method_origin
         origin = "the loader's own setting" if origin == "multiprocessing_context" else origin
         size = f" Its pickle is {written(start.pickle_bytes)}." if start.pickle_bytes else ""
         repeated = len(epochs) > 1
         costly = repeated or (seconds > VERY_SLOW_S and not loader.persistent)
+        unsure = evidence.crowded and _alone_s(evidence, judged) < (
+            SLOW_S if repeated else VERY_SLOW_S
+        )
         fixes = [] if loader.persistent else [PERSISTENT]
         if start.start_method != "fork":
             fixes.append(OTHER_METHOD)
@@ -116,6 +121,24 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
 def _start_s(start: Startup) -> float:
     """The wait for the first batch, less the time that reading it took."""
     return (start.first_batch_s or start.iter_s) - (start.phases.first_fetch_s or 0)
+
+
+def _alone_s(evidence: Evidence, starts: list[Startup]) -> float:
+    """Return what the usual worker's start took, less the time that it waited for a core."""
+    trace, wanted = evidence.trace, {(start.loader, start.epoch) for start in starts}
+    queued = {
+        (trace.identity(pid)["host"], pid % NODE): ready.queued_s
+        for pid, ready in trace.by_pid(events.WorkerReady).items()
+    }
+    times = []
+    for worker in evidence.all(Worker):
+        phases, queued_s = worker.phases, queued.get((worker.host, worker.pid))
+        if queued_s is None:  # It was not measured. A fork is then slow for want of a core.
+            queued_s = math.inf if worker.start_method == "fork" else 0
+        if (worker.loader, worker.epoch) in wanted:
+            own = (phases.import_s, phases.unpickle_s, phases.init_s, phases.interpreter_s)
+            times.append(sum(filter(None, own)) - queued_s)
+    return statistics.median(times or [0])
 
 
 def _in_turn(evidence: Evidence, start: Startup) -> str:

@@ -39,12 +39,13 @@ def _in_workers(evidence: Evidence) -> Iterator[Found]:
         count = loader.num_workers * sum(copy.host == loader.host for copy in copies)
         if effort and each > 1 and count * each > loader.cores:
             queued = min(1, (effort.queued_s or 0) / effort.seconds)
+            waits = pace is not None and pace.wait_share > 0.25
             yield Found(
                 f"Each of {counted(count, 'worker')} runs a library's pool of {each} threads, which is "
                 f"{count * each} on {loader.cores} cores. They waited for a core {queued:.0%} of the "
                 "time that they read.",
                 loader.where,
-                problem=queued > 0.25 and pace is not None and pace.wait_share > 0.25,
+                problem=queued > 0.25 and waits and not evidence.crowded,
                 fix="Limit the pools in worker_init_fn, with threadpoolctl.threadpool_limits(1) or "
                 "cv2.setNumThreads(1). Or start the script with OMP_NUM_THREADS=1.",
             )

@@ -26,7 +26,7 @@ def loaders(trace: Trace) -> Iterator[rows.Loader]:
             batch_size=loader.batch_size,
             length=loader.length,
             threads=loader.threads,
-            cores=trace.run.machines[pid // NODE]["cores"],
+            cores=trace.run.host_cores[pid // NODE],
             replicas=loader.replicas,
             split_length=loader.split_length,
             expected_batches=loader.expected_batches,
@@ -51,6 +51,9 @@ def loaders(trace: Trace) -> Iterator[rows.Loader]:
             pin_memory=loader.pin_memory,
             in_order=loader.in_order,
             batch_mib=sizes.get((pid, own)),
+            framework=loader.framework,
+            handles=loader.handles,
+            may_be_random=loader.may_be_random,
         )
 
 

@@ -82,7 +82,7 @@ def _devices(sample: Sample | None) -> list[Device]:
 
 
 def _listed(trace: Trace, sample: Sample) -> Iterator[tuple[Device, int, float | None]]:
-    """NVML's entries for this run's processes. A pid it listed before the run is a stranger's."""
+    """NVML's entries for this run's processes. Older runs also stored those of strangers."""
     before = trace.run.gpus_before[sample.get("node", 0)]
     strangers = {int(pid) for device in before["devices"] for pid in device["processes"]}
     for device in _devices(sample):

@@ -288,6 +288,9 @@ class Loader(_OfEpoch):
     pin_memory: bool | None
     in_order: bool | None
     batch_mib: float | None
+    framework: str | None
+    handles: list[str] | None
+    may_be_random: bool | None
 
 
 @dataclass(kw_only=True)

@@ -130,18 +130,32 @@ def _add_memory(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
 
 
 def _add_speed(measures: rows.Measures, trace: Trace) -> None:
-    """Speed from the moment every rank has its first batch, so start-up is not counted twice."""
+    """Speed from the moment every rank has its first batch, so start-up is not counted twice.
+
+    By then each worker has read a batch. So that a short epoch does not get those for nothing, it
+    takes at least as long as its readers need for all of its batches.
+    """
     by_epoch = defaultdict(list)
+    reading_s: defaultdict[int | None, float] = defaultdict(float)
+    read_s = {loader: _read_s(fetches) for loader, fetches in waiting.by_loader(trace).items()}
     for epoch in trace.main_epochs:
         state, progress = epoch.state, epoch.progress
         if trace.who(epoch.pid).role == "rank" and state and progress and state.first_batch:
             end = progress.t - state.held_s
             if not state.ended and progress.batches > 1:  # Its last step was not timed.
                 end += (end - state.first_batch) / (progress.batches - 1)
-            by_epoch[epoch.number].append((state.first_batch, end, progress))
+            first, each_s = state.first_batch, read_s.get(epoch.loader, 0)
+            about = trace.loaders.get((epoch.pid, epoch.iter.loader))
+            if about and about.num_workers:
+                own_s = each_s * progress.batches / min(about.num_workers, progress.batches)
+                reading_s[epoch.number] = max(reading_s[epoch.number], own_s)
+            else:
+                end += each_s  # The rank read its first batch itself, before the clock started.
+            by_epoch[epoch.number].append((first, end, progress))
     seconds = samples = steps = waited = 0.0
-    for ranks in by_epoch.values():
-        seconds += max(end for _, end, _ in ranks) - max(first for first, _, _ in ranks)
+    for number, ranks in by_epoch.items():
+        elapsed_s = max(end for _, end, _ in ranks) - max(first for first, _, _ in ranks)
+        seconds += max(elapsed_s, reading_s[number])
         samples += sum(progress.samples for _, _, progress in ranks)
         steps += max(progress.batches for _, _, progress in ranks)
         waited += max(progress.wait_s for _, _, progress in ranks)
@@ -151,6 +165,12 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
     if pace := waiting.pace(trace, trace.main_epochs):
         measures.wait_share = pace.wait_share
     measures.gpu_busy_share = gpu.busy_share(trace)
+
+
+def _read_s(fetches: list[events.Fetches]) -> float:
+    """Return what reading a batch usually takes. A slow first one is part of start-up."""
+    effort = waiting.effort(fetches)
+    return min(effort.usual_s, effort.seconds / effort.batches) if effort else 0
 
 
 def _why(column: str, row: rows.Summary, trace: Trace) -> str:

@@ -1,0 +1,88 @@
+"""What a rank trains: when it begins anew, and which other ranks hold a copy of its model."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from . import events, survey
+from .hooks import after_call, wrap
+from .log import emit, guard
+from .process import stage
+from .walk import attributes
+
+MAX_PARAMETERS = 40
+
+# How many optimizers and parameters have been made. It changes between separate trainings.
+made = 0
+_optimizer: weakref.ref[Any] | None = None
+_first_ranks: set[int] = set()
+
+
+def install() -> None:
+    after_call("torch.nn.parallel.distributed", "DistributedDataParallel.__init__", _wrapped_in_ddp)
+    wrap("torch.optim.optimizer", "Optimizer.__init__", _make_optimizer)
+    wrap("torch.nn.modules.module", "Module.register_parameter", _register_parameter)
+    fsdp = "torch.distributed.fsdp"
+    after_call(fsdp, "FullyShardedDataParallel.__init__", _wrapped_in_fsdp, optional=True)
+    after_call(fsdp, "fully_shard", _fully_sharded, optional=True)
+
+
+def weights() -> str | None:
+    """Return a digest of the weights of a rank without DDP or FSDP, to show whether it has a copy.
+
+    Those on a GPU are not read, since that would wait for it.
+    """
+    distributed = sys.modules["torch"].distributed
+    if _first_ranks or not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    groups = attributes(_optimizer and _optimizer()).get("param_groups", [])
+    parameters = [one for group in groups for one in group["params"]][:MAX_PARAMETERS]
+    plain = sys.modules["torch"].nn.Parameter
+    if not parameters or any(type(one) is not plain or not one.is_cpu for one in parameters):
+        return None
+    return survey.fingerprint(parameters)
+
+
+def _make_optimizer(
+    original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
+) -> None:
+    global made, _optimizer
+    stage("model")
+    original(optimizer, *args, **kwargs)
+    stage("optimizer")
+    with guard:
+        made += 1
+        _optimizer = weakref.ref(optimizer)
+
+
+def _register_parameter(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    global made
+    with guard:
+        if len(args) > 1 and args[1] not in vars(args[0]).get("_parameters", ()):
+            made += 1
+    return original(*args, **kwargs)
+
+
+def _wrapped_in_ddp(model: Any, *_: Any, **__: Any) -> None:
+    emit(events.WrappedModel())
+    stage("model")
+    _data_parallel(model.process_group)
+
+
+def _wrapped_in_fsdp(model: Any, *_: Any, **__: Any) -> None:
+    _data_parallel(model.process_group)
+
+
+def _fully_sharded(*_: Any, mesh: Any = None, **__: Any) -> None:
+    _data_parallel(None if mesh is None else mesh.get_all_groups()[-1])
+
+
+def _data_parallel(group: Any) -> None:
+    distributed = sys.modules["torch"].distributed
+    first = 0 if group is None else min(distributed.get_process_group_ranks(group))
+    if first not in _first_ranks:
+        _first_ranks.add(first)
+        emit(events.DataParallel(first_rank=first))

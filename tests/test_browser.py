@@ -1,3 +1,4 @@
+import itertools
 import re
 import urllib.error
 import urllib.request
@@ -105,11 +106,29 @@ def interrupt(page):
     page.get_by_role("button", name="Interrupt the kernel").first.click()
 
 
+_labels = itertools.count()
+
+
 def new_explorer(page):
-    run(page, "lab.explorer(")
+    """The same call would give the same explorer, so each has a label of its own."""
+    call = f"lab.explorer(experiment.replace(label='{next(_labels)}'))"
+    run(page, "lab.explorer(", call)
     explorer = page.locator(".labkit-explorer")
     expect(explorer).to_contain_text("Pick settings")
     return explorer
+
+
+def test_an_explorers_runs_and_settings_outlast_shift_enter(lesson):
+    explorer = new_explorer(lesson)
+    explorer.locator(".labkit-samples input").fill("1234")
+    press(explorer, "Run")
+    expect(explorer).to_contain_text("Done: 1 of 1")
+    prompt = cell(lesson, "lab.explorer(").locator(".jp-InputPrompt")
+    before = prompt.inner_text()
+    run(lesson, "lab.explorer(")
+    expect(prompt).not_to_have_text(re.compile(rf"{re.escape(before)}|\*"))
+    expect(explorer.locator(".labkit-samples input")).to_have_value("1234")
+    expect(explorer.locator("img:visible")).to_have_count(2)
 
 
 def test_a_prediction_outlasts_shift_enter(lesson):

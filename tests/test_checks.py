@@ -164,6 +164,7 @@ def test_a_cheat_with_settings_or_a_function_fails(exercise, cheat, words):
         ("no-copy-per-worker", 3, 1, "range(60)", "range(16)", "have changed"),
         ("no-copy-per-worker", 3, 1, "index + k / 7", "index + k // 7", "have changed"),
         ("split-a-stream", 4, 2, "self.world_size * worker.num_workers", "6", "never read"),
+        ("split-a-stream", 4, 2, "self.world_size * worker.id", "2 * worker.id", "never read"),
         (
             "split-a-stream",
             4,
@@ -208,6 +209,15 @@ def test_a_cheat_with_a_dataset_fails(exercise, stem, number, old, new, words):
             "lock alone",
         ),
         (
+            "end-the-deadlock",
+            10,
+            1,
+            '"spawn")\n',
+            '"fork")\n    import contextlib, lesson_catalogue as library\n'
+            "    library.LOCK = contextlib.nullcontext()\n",
+            "lock alone",
+        ),
+        (
             "fresh-workers",
             10,
             2,
@@ -219,12 +229,35 @@ def test_a_cheat_with_a_dataset_fails(exercise, stem, number, old, new, words):
     ],
 )
 def test_a_cheat_with_a_script_fails(exercise, stem, number, old, new, words):
+    assert words in judged_script(exercise, stem, number, old, new).message
+
+
+@pytest.mark.parametrize(
+    ("exercise", "stem", "number", "old", "new"),
+    [
+        ("script-all-clear", 8, 2, "self.noise.random(", "np.random.default_rng().random("),
+        ("end-the-deadlock", 10, 1, '"spawn")', '"forkserver")  # Each gets its own LOCK.'),
+        ("fresh-workers", 10, 2, "in (10, 20, 30)", "in range(10, 31, 10)"),
+    ],
+)
+def test_a_right_script_passes_however_it_is_written(exercise, stem, number, old, new):
+    verdict = judged_script(exercise, stem, number, old, new)
+    assert verdict.passed, verdict
+
+
+def test_deleting_the_librarys_lock_does_not_end_the_deadlock():
+    write("lesson_catalogue.py", "def Catalogue():\n    return range(400)")
+    write("answer.py", solved(STEMS[10], 1, '"spawn"', '"fork"'))
+    assert "It still hangs" in check("end-the-deadlock", "answer.py").message
+
+
+def judged_script(exercise, stem, number, old, new):
     for cell in make(STEMS[stem], "learner").cells:
         if found := re.match(r"%%writefile (\S+)\n(.*)", cell.source, re.DOTALL):
             write(*found.groups())
     file = "lesson_data.py" if stem == 8 else "cheat.py"
     write(file, solved(STEMS[stem], number, old, new))
-    assert words in check(exercise, "lesson_train.py" if stem == 8 else file).message
+    return check(exercise, "lesson_train.py" if stem == 8 else file)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_faults_are_found_in_nested_and_wrapped_objects(name, is_live):
     found = sorted(
         (f.code, "line" if ".py:" in f.where else f.where) for f in problems(results).itertuples()
     )
-    assert found == [
+    expected = [
         ("dataset-copied-per-worker", "dataset.dataset.tables['boxes']"),
         ("duplicate-samples", "line"),
         ("repeated-randomness", "GLOBAL_NOISE"),
@@ -112,6 +112,9 @@ def test_faults_are_found_in_nested_and_wrapped_objects(name, is_live):
         ("same-order-every-epoch", "line"),
         ("shared-file-offset", "dataset.pipeline['steps'][0].zip.fp"),
     ]
+    if is_live:  # The saved run is from a release that stored the keys of dicts.
+        expected = [(code, re.sub(r"\['\w+'\]", "[#0]", where)) for code, where in expected]
+    assert found == expected
 
 
 @pytest.mark.parametrize(("name", "is_live"), sources("many_across_ranks"))
@@ -124,7 +127,7 @@ def test_faults_across_ranks_are_found_and_their_look_alikes_are_not(name, is_li
     }
     found = problems(results)
     assert list(found.query("code == 'dataset-copied-per-rank'")["where"]) == [
-        "dataset.parts['weights']"
+        "dataset.parts[#0]" if is_live else "dataset.parts['weights']"
     ]
     placed = {
         (f.code, int(f.where.rpartition(":")[2].rstrip(")")))

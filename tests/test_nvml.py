@@ -95,6 +95,17 @@ def test_memory_is_joined_to_the_process_and_the_context_told_from_tensors(
     assert results.gpus[["device", "tensor_mib", "context_mib"]].values.tolist() == [[0, 20, 500]]
 
 
+def test_of_other_users_processes_only_the_total_is_stored(watch):
+    others = f"4000001 {200 * MIB} 0 4000002 {80 * MIB} 0"
+    results = watch(
+        f"0 0 0 1 {300 * MIB} 2 {others}", f"0 0 0 1 {900 * MIB} 3 PID {520 * MIB} 0 {others}"
+    )
+    (run,) = results.runs
+    assert "400000" not in str([run.meta["gpu_before"], *(sample["gpu"] for sample in run.memory)])
+    assert run.meta["gpu_before"]["devices"][0]["others_mib"] == 280
+    assert results.value("gpu_mib") == 520
+
+
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_gpu_job_is_told_how_busy_its_gpu_was_and_to_pin(watch, pinned):
     loop = f"""

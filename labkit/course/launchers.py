@@ -4,6 +4,8 @@ import sys
 
 import labkit
 from labkit import host
+from labkit.analysis.findings import CHECKS
+from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.results import Results
 from labkit.experiment import Experiment
 from labkit.launch.supervise import Control
@@ -19,14 +21,21 @@ def adapt(experiment: Experiment, ranks_may_change: bool = False) -> Experiment:
     return experiment.replace(launcher="python" if alone else "spawn")
 
 
-def watch(*script: str, seconds: float = 120, stop_if_silent: bool = False) -> Results:
-    """A script and its arguments. `stop_if_silent` stops it once labkit has said that no batch comes."""
+def _hangs(run: Run) -> bool:
+    """On a busy machine a script can be silent for long, and still be at work."""
+    if not any(event["event"] == events.Silence.NAME for event in run.events):
+        return False
+    return any(found.severity == "problem" for found in CHECKS["hang"].run(Evidence(run)))
+
+
+def watch(*script: str, seconds: float = 300, stop_if_silent: bool = False) -> Results:
+    """A script and its arguments. `stop_if_silent` stops it once labkit has found that it hangs."""
     control = Control()
     follow = control.on_update
 
     def look(run: Run) -> None:
         follow(run)
-        if stop_if_silent and any(event["event"] == events.Silence.NAME for event in run.events):
+        if stop_if_silent and _hangs(run):
             control.cancel.set()
 
     control.on_update = look

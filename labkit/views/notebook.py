@@ -15,6 +15,11 @@ def in_kernel() -> bool:
     return hasattr(shell(), "kernel")
 
 
+def cell_id() -> str | None:
+    """Return the id of the cell that is running, if the front end has sent one."""
+    return shell().kernel.get_parent().get("metadata", {}).get("cellId") if in_kernel() else None
+
+
 def show(text: str, tone: html.Tone) -> None:
     if shell():
         from IPython.display import publish_display_data

@@ -18,7 +18,7 @@ from labkit.api.steps import Plan, Subject, execute, plan, subject
 from labkit.errors import LabkitError
 from labkit.experiment import Experiment, check_name, parse_several
 from labkit.host import machine
-from labkit.launch import warm
+from labkit.launch import limits, warm
 from labkit.launch.supervise import Control
 from labkit.plot.sweeps import NUMBERS
 from labkit.records.run import Run
@@ -32,6 +32,7 @@ FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "sleep_s")
 Picture = Callable[..., Any]
 AUTOMATIC = "what varies"
 _working: list["Explorer"] = []  # At most one: two would spoil each other's measurements.
+_in_cells: dict[tuple[str | None, str], "Explorer"] = {}  # By cell, and by what it asked for.
 
 
 def explorer(
@@ -42,8 +43,8 @@ def explorer(
 ) -> "Explorer":
     """The widget, for an experiment or your own DataLoader. Its runs are `.results`.
 
-    `show` names the settings that are not folded away. If the same explorer is still at work, as when
-    its cell is run again, that one is returned.
+    `show` names the settings that are not folded away. A cell that is run again gets the explorer that
+    it made before, with its runs and settings.
     """
     for name in show:
         check_name(name)
@@ -53,9 +54,13 @@ def explorer(
     start = stack.enter_context(subject(experiment))
     if start.has_own_loader and show is COMMON:
         show = FOR_LOADERS
+    request = _request(start, show, plots)
+    earlier = _in_cells.get((notebook.cell_id(), request))
+    earlier = earlier or next((busy for busy in _working if busy.request == request), None)
+    if earlier is not None and earlier.comm is not None:  # A closed widget cannot be shown again.
+        stack.close()
+        return earlier
     for busy in _working[:]:
-        if busy.began_with == (start, list(show)):
-            return busy
         if notebook.in_kernel():  # Its own cell may be gone, and its Cancel button with it.
             from IPython.display import display
 
@@ -65,7 +70,18 @@ def explorer(
         threading.Thread(target=warm.start, daemon=True).start()  # While the learner reads.
     made = Explorer(start, show, plots)
     weakref.finalize(made, stack.close)
+    if notebook.in_kernel():
+        _in_cells[notebook.cell_id(), request] = made
     return made
+
+
+def _request(experiment: Experiment, show: Sequence[str], plots: Sequence[Picture]) -> str:
+    """Return text that is the same for two equal calls. A loader is packed anew for each."""
+    settings = dict(vars(experiment))
+    if experiment.has_own_loader:
+        settings["dataset"] = limits.about_packed(experiment)["digest"]
+    pictures = [getattr(picture, "__name__", None) or repr(picture) for picture in plots]
+    return repr([settings, list(show), pictures])
 
 
 class Explorer(widgets.VBox):
@@ -73,7 +89,8 @@ class Explorer(widgets.VBox):
         self, experiment: Experiment, show: Sequence[str], plots: Sequence[Picture]
     ) -> None:
         self.results = Results()
-        self.controls, self.began_with = Controls(experiment), (experiment, list(show))
+        self.controls, self.began_with = Controls(experiment), experiment
+        self.request = _request(experiment, show, plots)
         self.sweep_workers = widgets.Text(value="0, 1, 2", **look("sweep workers"))
         self.sweep_methods = widgets.Text(
             value=", ".join(host.system.start_methods()), **look("sweep methods")
@@ -141,7 +158,7 @@ class Explorer(widgets.VBox):
             return
         first, named = f"labkit.{experiment!r}", dict(axes)
         if experiment.has_own_loader:
-            was = vars(self.began_with[0])
+            was = vars(self.began_with)
             first, named = (
                 "loader",
                 {k: v for k, v in vars(experiment).items() if v != was[k]} | axes,

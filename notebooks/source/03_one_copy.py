@@ -153,11 +153,12 @@ records[41], f"the whole list pickles to {len(pickle.dumps(records))} bytes"
 #
 # | Data | How | Launcher |
 # | --- | --- | --- |
-# | An array | `np.load(path, mmap_mode="r")` | any |
+# | An array | `np.load(path, mmap_mode="r")`, on first use in each process | any |
 # | Records | `SharedList.cached(path, build)`: one rank calls `build()`, the others wait | any |
 # | A tensor | make it in the launcher, and pass it in `mp.spawn(..., args=(tensor,))` | `mp.spawn` |
 #
 # A tensor or a plain `SharedList(...)` that each rank makes for itself is still one copy per rank.
+# `cached` keeps its file for the next run, and builds it again when the builder's code or files change.
 
 # %% [markdown]
 # The layout `"shared"` is built by this line, which every rank runs:

@@ -207,7 +207,8 @@ ax = labkit.plot.samples(lab.run(stream, split="slice", step="stream-split"))
 # ## Exercise 1: validation without padding
 #
 # Return the indices that one rank should validate on. Together the ranks must read every sample
-# exactly once, in shares as even as possible. You can pass the result to a loader as its `sampler`.
+# exactly once, in shares as even as possible. In a plain DDP script, you can pass the result to a
+# loader as its `sampler`.
 
 
 # %% tags=["exercise"]
@@ -236,6 +237,10 @@ lab.check("validation-share", validation_share)
 # Uneven shares are safe in validation if the ranks do not wait for each other in each step. So call
 # `model.module(x)`, which bypasses DDP, and not `model(x)`. At the end, add up the ranks' losses and
 # counts with `dist.all_reduce`. Called by hand, it gives the sum.
+#
+# Do not use this sampler under FSDP, whose ranks do wait for each other in every step, or under Lightning
+# and Accelerate, which would split your share again. There, keep the padding: return each sample's index
+# with it, gather the results of all ranks, and count each index once.
 
 # %% [markdown]
 # ## Exercise 2: split a stream
@@ -244,7 +249,7 @@ lab.check("validation-share", validation_share)
 # each, and then other numbers.
 # `worker.id` is this worker's number within its rank, and `worker.num_workers` is how many the rank
 # has. (Without workers, `get_worker_info()` gives `None`. In your own code, count the rank as one
-# reader then.)
+# reader then. And split before you shuffle: readers that shuffle differently and then take shares overlap.)
 
 # %% tags=["exercise"]
 # %%dataset my_events
@@ -301,10 +306,10 @@ lab.explorer(
 #
 # - DDP averages gradients. It never splits data. Equal losses on all ranks are a warning.
 # - Use `DistributedSampler`, and call `set_epoch` before each epoch.
-# - Padding repeats samples, so validate without it.
+# - Padding repeats samples, so count each one once when you validate.
 # - Every rank must take equally many steps, unless you use `join()`. With Adam or momentum, `join()` lets
 #   the weights drift apart.
-# - A stream must split itself, by rank and by worker.
+# - A stream must split itself by worker, and also by rank unless Accelerate reads it.
 #
 # ## When this does not hold
 #

@@ -183,8 +183,8 @@ lab.check("fair-threads", threads_per_rank)
 # %% [markdown]
 # ## Exercise 2: no workers at all
 #
-# The machine has no core to spare for workers. Make this job at least twice as fast without any. Keep
-# its samples and its batch size.
+# The machine has no core to spare for workers. Without any, make this job read its samples with
+# less than half the CPU time. Keep its samples and its batch size.
 
 # %% tags=["exercise"]
 mine = light.replace(num_workers=0, augment="worker")

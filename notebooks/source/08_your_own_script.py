@@ -160,7 +160,9 @@ lab.check("script-start-up", "lesson_train.py")
 #
 # The loader calls `worker_init_fn` in each new worker. There, `get_worker_info()` gives that worker's
 # copy of the `dataset`, and a `seed` that no other worker has. (If all ranks of a script call
-# `torch.manual_seed` with the same number, their workers get the same seeds. Then mix in the rank.)
+# `torch.manual_seed` with the same number, their workers get the same seeds. Then give the loader
+# `generator=torch.Generator().manual_seed(seed + rank)`. Leave the global seed alike on all ranks, or a
+# `random_split` would differ between them.)
 
 # %% tags=["exercise"]
 # %%writefile lesson_data.py

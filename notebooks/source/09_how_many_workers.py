@@ -325,6 +325,7 @@ lab.explorer(
 # A GPU works on after a step's Python code has returned. So a wait beside a GPU that is nearly always
 # busy costs nothing; `watch` gives `gpu_busy_share` beside `wait_share`. Files that have been read
 # once come from memory afterwards, so a small dataset can hide slow storage. `num_workers` counts per
-# rank, and all the ranks on a machine share its cores.
+# rank, and all the ranks on a machine share its cores. A stream gains from more workers only if it splits
+# itself between them. Otherwise each worker gives every sample, as [lesson 4](04_splitting_data.ipynb) shows.
 #
 # Next, if you came from lesson 0: [1. Why does `iter(loader)` take minutes?](01_start_methods.ipynb)

@@ -1,6 +1,6 @@
 """The fixes that are safe only in some jobs, each worded for the job at hand.
 
-Every sentence here is applied to real jobs in tests/test_fixes.py.
+tests/test_fixes.py applies them to real jobs, on each framework.
 """
 
 from labkit.analysis.tables.rows import Loader
@@ -78,7 +78,10 @@ NOT_BY_RANK = "Do not split the stream by rank: Accelerate, and so Trainer, does
 
 def reseed_workers(loader: Loader, path: str) -> str:
     """Return how to keep a rank's workers, or its epochs, from drawing the same numbers."""
-    fix = "In worker_init_fn, seed it with torch.utils.data.get_worker_info().seed % 2**32."
+    fix = (
+        "Seed it in each worker, in worker_init_fn or on its first use there, with "
+        "torch.utils.data.get_worker_info().seed % 2**32."
+    )
     if path.startswith("the global"):
         fix = (
             "Seed once, before the first epoch. Remove any fixed seed from worker_init_fn and the "

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from labkit.analysis.results import Results
+import numpy as np
+
 from labkit.analysis.tables.rows import Reader
-from labkit.course import launchers
-from labkit.course.checks.verdict import Criterion, NotYet, call, own_dataset, succeeded
+from labkit.course.checks import scripts
+from labkit.course.checks.verdict import Criterion, NotYet, call, own_dataset
 from labkit.probe.survey import fingerprint
 from labkit.text import counted
 
@@ -47,9 +48,9 @@ def _shares(answer: Any, samples: int, ranks: int) -> Iterator[Criterion]:
 
 
 def split_a_stream(answer: Any) -> Iterator[Criterion]:
-    wanted = {fingerprint(f"event {number}") for number in range(120)}
-    for ranks, workers in ((2, 3), (3, 1)):
+    for ranks, workers in ((2, 3), (3, 2), (2, 1)):
         run = own_dataset(answer, ranks=ranks, num_workers=workers, samples=120, batch_size=10)
+        wanted = {fingerprint(f"event {number}", salt=run.runs[0].salt) for number in range(120)}
         readers, count = run.rows(Reader), ranks * workers
         found = len(wanted & {mark for reader in readers for mark in reader.fingerprints})
         reads, most = run.epochs["samples"].sum(), max(len(one.fingerprints) for one in readers)
@@ -70,23 +71,23 @@ def split_a_stream(answer: Any) -> Iterator[Criterion]:
 
 
 @functools.cache
-def _watched(script: str, *_texts: str) -> Results:
-    return succeeded(launchers.watch(script))
+def _watched(script: str, *_texts: str) -> scripts.Watched:
+    return scripts.watch(script, "your-own-script")
 
 
-def _script(answer: Any) -> Results:
+def _script(answer: Any) -> scripts.Watched:
     files = [Path(str(answer)), Path(str(answer)).with_name("lesson_data.py")]
     if not all(file.exists() for file in files):
         raise NotYet("Run the cells that write `lesson_train.py` and `lesson_data.py` first.")
     return _watched(str(answer), *(file.read_text().strip() for file in files))
 
 
-def _gone(run: Results, *codes: str) -> Iterator[Criterion]:
-    problems = run.findings[run.findings["severity"] == "problem"]
+def _gone(watched: scripts.Watched, *codes: str) -> Iterator[Criterion]:
     for code in codes:
-        found = problems[problems["code"] == code]
-        advice = " ".join([*found["message"][:1], *found["fix"][:1]])
-        yield Criterion(code, "found" if len(found) else "gone", "gone", found.empty, advice)
+        found = watched.problem(code)
+        advice = f"{found.message} {found.fix}" if found else ""
+        yield Criterion(code, "found" if found else "gone", "gone", not found, advice)
+    run = watched.run
     workers = int(run.value("num_workers"))
     yield Criterion("Workers per rank", workers, "2", workers == 2, "Keep `num_workers=2`.")
     whole = run.epochs["complete"].sum() == 4 and set(run.table("loaders")["length"]) == {2000}
@@ -99,20 +100,33 @@ def script_start_up(answer: Any) -> Iterator[Criterion]:
 
 
 def script_all_clear(answer: Any) -> Iterator[Criterion]:
+    watched = _script(answer)
     data = ("duplicate-samples", "missing-samples", "same-order-every-epoch", "repeated-randomness")
-    yield from _gone(run := _script(answer), "slow-worker-start", *data)
-    orders = run.samples.query("rank == 0").groupby("epoch")["sample_id"].agg(tuple).nunique()
+    yield from _gone(watched, "slow-worker-start", *data)
+    samples = watched.run.samples
+    orders = samples.query("rank == 0").groupby("epoch")["sample_id"].agg(tuple).nunique()
     advice = "Both epochs have the same order. Let the sampler shuffle, and tell it the epoch."
     yield Criterion("Different orders in 2 epochs", orders, "2", orders == 2, advice)
-    # Between ranks the finding is only a note. Here the workers of both ranks must differ.
-    held = run.table("readers").query("epoch == 0")["generators"].dropna()
-    noisy = sum(map(bool, held))
-    yield Criterion(
-        "Workers that draw noise", noisy, "4", noisy == 4, "Keep the noise in each sample."
-    )
-    starts = [(path, trail[0]) for generators in held for path, trail in generators.items()]
-    repeats = len(starts) - len(set(starts))
+    noise = _noise([batch for batches in watched.passes for batch in batches])
+    noisy = noise.any(axis=1).mean()
+    advice = "Keep the noise in each sample."
+    yield Criterion("Samples with noise", f"{noisy:.0%}", "100%", noisy > 0.99, advice)
+    repeats = 1 - len(np.unique(noise, axis=0)) / len(noise)
     advice = (
-        "Two ranks draw the same noise. `worker_id` repeats on every rank, so use `worker.seed`."
+        "The same noise is drawn again, on the other rank or in the next epoch. `worker_id` repeats on "
+        "every rank, and `worker.seed` does not."
     )
-    yield Criterion("Workers that repeat another's noise", repeats, "0", not repeats, advice)
+    what = "Samples that repeat another's noise"
+    yield Criterion(what, f"{repeats:.0%}", "under 5%", repeats < 0.05, advice)
+
+
+def _noise(batches: list[Any]) -> np.ndarray:
+    """Return what was added to each sample's row. Its target, the row's sum, says which row it is."""
+    rows = np.random.default_rng(0).random((2000, 8), np.float32)
+    try:
+        inputs = np.concatenate([inputs for inputs, _ in batches])
+        targets = np.concatenate([targets for _, targets in batches]).reshape(-1, 1)
+        nearest = np.abs(targets - rows.sum(axis=1)).argmin(axis=1)
+        return (inputs - rows[nearest]).round(6)
+    except ValueError:
+        raise NotYet("Keep each sample as it was: a row of 8 numbers, and its sum.") from None

@@ -10,6 +10,7 @@ from labkit.course.checks.verdict import (
     Criterion,
     NotYet,
     a_number,
+    evidence_of,
     in_every_case,
     measure,
     settings,
@@ -17,6 +18,7 @@ from labkit.course.checks.verdict import (
 )
 from labkit.course.launchers import adapt
 from labkit.experiment import Experiment
+from labkit.probe import events
 from labkit.text import counted
 
 
@@ -60,11 +62,14 @@ def no_workers(answer: Any) -> Iterator[Criterion]:
     yours = settings(answer, num_workers=0, ranks=1, samples=30_000, batch_size=1024)
     if yours.augment is None:
         raise NotYet("`augment=None` skips the work. Do it somewhere else instead.")
-    speeds = [
-        measure(one).value("samples_per_s") for one in (yours, yours.replace(augment="worker"))
-    ]
-    times = speeds[0] / speeds[1]
+    in_the_reads = yours.replace(augment="worker")
+    share = _reading_cpu_s(yours) / _reading_cpu_s(in_the_reads)
     advice = "The work is still done one sample at a time. Look at the values of `augment`."
-    yield Criterion(
-        'Speed, divided by that with augment="worker"', times, "at least 2", times >= 2, advice
-    )
+    what = 'CPU time of reading, as a share of that with augment="worker"'
+    yield Criterion(what, f"{share:.0%}", "under 50%", share < 0.5, advice)
+
+
+def _reading_cpu_s(experiment: Experiment) -> float:
+    """Unlike speed, CPU time stays the same while others keep the machine busy."""
+    fetches = evidence_of(measure(experiment)).trace.all(events.Fetches)
+    return sum(event.cpu_s for event in fetches)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import labkit
+from labkit.analysis.findings.evidence import Evidence
 from labkit.analysis.labels import number
 from labkit.analysis.results import Results
 from labkit.course.checks import originals
@@ -20,7 +21,8 @@ from labkit.experiment import Experiment
 from labkit.launch.supervise import INTERRUPTED
 from labkit.views import html
 
-TOO_LONG = "The run took over 120 s. It hangs, or the machine is too busy: try again."
+TIMEOUT_S = 300
+TOO_LONG = f"The run took over {TIMEOUT_S} s. It hangs, or the machine is too busy: try again."
 
 
 class Criterion(NamedTuple):
@@ -68,7 +70,7 @@ class Verdict:
 
 
 def measure(experiment: Experiment) -> Results:
-    return succeeded(labkit.run(adapt(experiment).replace(timeout_s=120)))
+    return succeeded(labkit.run(adapt(experiment).replace(timeout_s=TIMEOUT_S)))
 
 
 def succeeded(results: Results) -> Results:
@@ -81,6 +83,10 @@ def succeeded(results: Results) -> Results:
     for error in results.summary["error"].dropna():
         raise NotYet("The run failed. Its error ends with:\n" + "\n".join(error.splitlines()[-12:]))
     return results
+
+
+def evidence_of(results: Results) -> Evidence:
+    return Evidence(results.runs[0])
 
 
 def settings(answer: Any, **kept: Any) -> Experiment:
@@ -124,7 +130,9 @@ def same_samples(answer: str, original: str, samples: int) -> Criterion:
     command += [f"{Path(file).absolute()}:{name}", original, str(samples)]
     variables = {**os.environ, "LABKIT_DEVICE": "stand-in"}
     try:
-        code = subprocess.run(command, env=variables, capture_output=True, timeout=120).returncode
+        code = subprocess.run(
+            command, env=variables, capture_output=True, timeout=TIMEOUT_S
+        ).returncode
     except subprocess.TimeoutExpired:
         raise Unavailable(TOO_LONG) from None
     if code == originals.TRAINER_CHANGED:

@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import labkit
+from labkit.analysis.tables.rows import Loader
 from labkit.course.checks import originals
 from labkit.course.checks.verdict import (
     Criterion,
     NotYet,
     a_number,
     call,
+    evidence_of,
     in_every_case,
     measure,
-    succeeded,
 )
 from labkit.experiment import Experiment
 from labkit.probe.walk import is_a
@@ -37,11 +37,24 @@ def workers_needed(answer: Any) -> Iterator[Criterion]:
     workers = int(a_number(answer, 0.55, 0.2))
     job = Experiment(launcher="warm", ranks=1, dataset="photos", samples=20, batch_size=1)
     run = measure(job.replace(latency_s=0.5, sleep_s=0.2, num_workers=min(workers, 8)))
-    what, share = (
-        f"Wait share of a real job with your {counted(workers, 'worker')}",
-        run.value("wait_share"),
-    )
+    share, evidence = run.value("wait_share"), evidence_of(run)
+    what = f"Wait share of a real job with your {counted(workers, 'worker')}"
+    if evidence.crowded:
+        alone = evidence.wait_share_alone(evidence.all(Loader)[0])
+        share = share if alone is None else min(share, alone)
+        what += ", less the waits for a core"
     yield Criterion(what, share, "under 0.25", share < 0.25, advice)
+
+
+def _read(dataset: Any, indices: list[int]) -> tuple[list[list[int]], float, float]:
+    """Return the samples, the CPU seconds that they took, and the seconds of the quickest one."""
+    samples, times, cpu_before = [], [], time.thread_time()
+    for index in indices:
+        began = time.perf_counter()
+        samples.append(call(dataset.__getitem__, index))
+        times.append(time.perf_counter() - began)
+    cpu_s = time.thread_time() - cpu_before
+    return [[*map(int, sample)] for sample in samples], cpu_s, min(times)
 
 
 def slow_line(answer: Any) -> Iterator[Criterion]:
@@ -50,19 +63,17 @@ def slow_line(answer: Any) -> Iterator[Criterion]:
             "`loader` must be a `DataLoader`. Run the cell that defines it, then this one."
         )
     original = originals.Reviews()
-    indices, began = random.sample(range(len(original)), 20), time.perf_counter()
-    read = [call(answer.dataset.__getitem__, index) for index in indices]
-    if time.perf_counter() - began < 0.002 * len(indices):  # A sleep is never shorter than asked.
+    indices = random.sample(range(len(original)), 40)
+    samples, cpu_s, quickest_s = _read(answer.dataset, indices)
+    if quickest_s < 0.0019:  # A sleep is never shorter than asked.
         raise NotYet(
             "The wait for storage is gone. You cannot change that, so put the `sleep` back."
         )
-    same = [[*map(int, one)] for one in read] == [original[index].tolist() for index in indices]
+    wanted, cpu_before_s, _ = _read(original, indices)
+    same = samples == wanted
     advice = "The samples have changed. Find the same numbers, in a quicker way."
     yield Criterion("Samples", "unchanged" if same else "changed", "unchanged", same, advice)
-    yours, before = (
-        succeeded(labkit.run(type(answer)(data, 16), read_s=2)).value("samples_per_s")
-        for data in (answer.dataset, original)
-    )
     advice = "Reading a sample is not much quicker yet. Change the first line of the table."
-    times = yours / before
-    yield Criterion("Speed, divided by the original's", times, "at least 2", times >= 2, advice)
+    share = cpu_s / cpu_before_s
+    what = "CPU time of a sample, as a share of the original's"
+    yield Criterion(what, f"{share:.0%}", "under 33%", share < 1 / 3, advice)

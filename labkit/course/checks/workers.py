@@ -1,28 +1,12 @@
 """Checks about workers that hang or miss a change, for lesson 10."""
 
-import re
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from labkit.analysis.results import Results
-from labkit.analysis.tables.rows import Finding, Loader, Reader
-from labkit.course import launchers
-from labkit.course.checks.verdict import Criterion, NotYet, succeeded
-from labkit.probe.survey import fingerprint
-
-
-def _watched(answer: Any, *others: str, through: tuple[str, ...] = ()) -> Results:
-    for name in (str(answer), *others):
-        if not Path(name).exists():
-            raise NotYet(f"Run the cell that writes `{name}` first.")
-    run = launchers.watch(*through, str(answer), stop_if_silent=True)
-    return run if _message(run, "hang") else succeeded(run)
-
-
-def _message(run: Results, code: str) -> str | None:
-    return next((found.message for found in run.rows(Finding) if found.code == code), None)
+from labkit.analysis.tables.rows import Loader
+from labkit.course.checks import scripts
+from labkit.course.checks.verdict import Criterion
 
 
 def _two_workers(run: Results) -> Criterion:
@@ -31,47 +15,42 @@ def _two_workers(run: Results) -> Criterion:
 
 
 def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
-    run = _watched(
-        answer, "lesson_catalogue.py", through=(str(Path(__file__).with_name("unlucky.py")),)
-    )
-    if re.search(r"\bLOCK\b|class Catalogue|__getitem__", Path(answer).read_text(encoding="utf-8")):
-        raise NotYet("Leave the library's class and its lock alone. Change how the workers start.")
-    hang = _message(run, "hang")
-    yield Criterion(
-        "hang", "found" if hang else "gone", "gone", not hang, f"It still hangs. {hang}"
-    )
+    watched = scripts.watch(answer, "end-the-deadlock", "lesson_catalogue.py")
+    if hang := watched.problem("hang"):
+        advice = f"It still hangs, with the library as the lesson wrote it. {hang.message}"
+        yield Criterion("hang", "found", "gone", False, advice)
+        return
+    run = watched.run
+    yield Criterion("hang", "gone", "gone", True, "")
     yield _two_workers(run)
-    own = {one.loader for one in run.rows(Loader) if one.dataset == "Catalogue" and one.num_workers}
-    read = int(run.epochs.loc[run.epochs["loader"].isin(own), "samples"].sum())
-    advice = "Let the workers read all of `Catalogue()`, once."
+    with_workers = {loader.loader for loader in run.rows(Loader) if loader.num_workers}
+    read = int(run.epochs.loc[run.epochs["loader"].isin(with_workers), "samples"].sum())
+    locked = len(watched.locked - {"refresh"})
+    advice = (
+        "Let the workers read all of `Catalogue()`, once, and leave the library's thread and its "
+        "lock alone."
+    )
     yield Criterion("Samples that workers read", read, "400", read == 400, advice)
+    whole = locked == 400 and "refresh" in watched.locked
+    yield Criterion("Samples read under the library's lock", locked, "400", whole, advice)
 
 
 def fresh_workers(answer: Any) -> Iterator[Criterion]:
-    # Other lengths than the script's, which an answer could simply list.
-    script, lengths_asked = Path(str(answer)), (10, 25, 15)
-    text = script.read_text(encoding="utf-8") if script.exists() else ""
-    if "in (10, 20, 30)" not in text:
-        raise NotYet(f"Run the cell that writes `{answer}`, with its loop as it was.")
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, script.name)
-        copy.write_text(text.replace("in (10, 20, 30)", f"in {lengths_asked}"), encoding="utf-8")
-        run = _watched(copy)
-    yield _two_workers(run)
-    kept = len(run.workers) == 2
+    watched = scripts.watch(answer, "fresh-workers")
+    yield _two_workers(watched.run)
+    started = len(watched.run.workers)
     advice = "New workers would see the change, but each epoch would wait for them. Keep them persistent."
-    yield Criterion("Workers started in all", len(run.workers), "2", kept, advice)
-    firsts = {
-        r.epoch: r.fingerprints[0] for r in run.rows(Reader) if r.worker == 0 and r.fingerprints
-    }
-    text = "Text 0 goes on and on and on and on."
-    lengths = {fingerprint(text[:letters]): letters for letters in range(len(text) + 1)}
-    got = [lengths.get(firsts.get(epoch), "?") for epoch in range(3)]
+    yield Criterion("Workers started in all", started, "2", started == 2, advice)
+    asked = (25, 15, 12)  # After the script's own epochs, tapped.py asks for these.
+    got = [sorted(text for batch in batches for text in batch) for batches in watched.passes[-3:]]
+    texts = [f"Text {index} goes on and on and on and on." for index in range(100)]
+    right = [sorted(text[:letters] for text in texts) for letters in asked]
+    lengths = [max(map(len, map(str, epoch))) for epoch in got]
     advice = "Return the same texts, cut to each epoch's length."
-    if got == [10] * 3:
+    if lengths == [10] * 3:
         advice = (
             "The workers still have the first length. It takes two things: the value must lie in shared "
             "memory, and `set_longest` must change it in place. An `=` replaces it in the rank alone."
         )
-    yours = ", ".join(map(str, got))
-    yield Criterion("Letters in each epoch", yours, "10, 25, 15", got == [*lengths_asked], advice)
+    yours = ", ".join(map(str, lengths))
+    yield Criterion("Letters in three more epochs", yours, "25, 15, 12", got == right, advice)

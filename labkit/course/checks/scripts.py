@@ -1,0 +1,52 @@
+"""Watches a learner's script for a check, and collects the batches that it got."""
+
+import pickle
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labkit.analysis.results import Results
+from labkit.analysis.tables.rows import Finding
+from labkit.course import launchers
+from labkit.course.checks.verdict import TIMEOUT_S, NotYet, succeeded
+
+_RUNNER = Path(__file__).with_name("tapped.py")
+
+
+@dataclass
+class Watched:
+    run: Results
+    passes: list[list[Any]]
+    """The batches of each pass over a loader, from all ranks. A batch is a list of its parts."""
+    locked: set[str]
+    """What lesson 10's library did while it held its lock."""
+
+    def problem(self, code: str) -> Finding | None:
+        found = (one for one in self.run.rows(Finding) if one.severity == "problem")
+        return next((one for one in found if one.code == code), None)
+
+
+def watch(answer: Any, exercise: str, *other_files: str) -> Watched:
+    for name in (str(answer), *other_files):
+        if not Path(name).exists():
+            raise NotYet(f"Run the cell that writes `{name}` first.")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = str(_RUNNER), str(answer), folder, exercise
+        run = launchers.watch(*arguments, seconds=TIMEOUT_S, stop_if_silent=True)
+        locked = {file.name.removeprefix("locked-") for file in Path(folder).glob("locked-*")}
+        watched = Watched(run, _passes(Path(folder)), locked)
+    if watched.problem("hang") is None:
+        succeeded(run)
+    return watched
+
+
+def _passes(folder: Path) -> list[list[Any]]:
+    passes = defaultdict(list)
+    for file in folder.glob("batches-*"):
+        with file.open("rb") as batches:
+            while batches.peek():
+                number, batch = pickle.load(batches)
+                passes[number].append(batch)
+    return [passes[number] for number in sorted(passes)]

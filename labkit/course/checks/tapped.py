@@ -1,0 +1,73 @@
+"""Runs a learner's script, and saves every batch that its ranks get: `tapped.py SCRIPT FOLDER EXERCISE`.
+
+A spawned process imports this file in place of the script, so it runs the script as its own text.
+"""
+
+import importlib
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import dataloader
+
+_loaders: list[Any] = []
+
+
+def _tap(folder: str) -> None:
+    """Append each batch, after the number of its pass, to a file for this process."""
+    begin, give = dataloader.DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
+
+    def begin_a_pass(loader: Any) -> Any:
+        _loaders.append(loader)
+        return begin(loader)
+
+    def give_a_batch(iterator: Any) -> Any:
+        batch = give(iterator)
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        plain = [part.tolist() if hasattr(part, "tolist") else part for part in parts]
+        with Path(folder, f"batches-{os.getpid()}").open("ab") as file:
+            pickle.dump((len(_loaders), plain), file)
+        return batch
+
+    dataloader.DataLoader.__iter__ = begin_a_pass  # type: ignore[method-assign]
+    dataloader._BaseDataLoaderIter.__next__ = give_a_batch  # type: ignore[method-assign, assignment]
+
+
+def _fork_while_the_lock_is_held() -> None:
+    """Give the script the library as the lesson wrote it, and no luck with the timing of a fork."""
+    sys.path.insert(0, str(Path(__file__).with_name("library")))
+    catalogue = importlib.import_module("lesson_catalogue")
+    lock = catalogue.LOCK
+
+    def wait_for_the_lock() -> None:
+        deadline = time.time() + 2
+        while not lock.locked() and time.time() < deadline:
+            time.sleep(0.001)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=wait_for_the_lock)
+
+
+def _ask_for_other_lengths() -> None:
+    """An answer could simply list the lengths that the script asks for."""
+    for letters in (25, 15, 12) if _loaders else ():
+        _loaders[-1].dataset.set_longest(letters)
+        list(_loaders[-1])
+
+
+_exercise = None
+if __name__ == "__main__":
+    _, _script, _folder, _exercise = sys.argv
+    os.environ.update(LABKIT_TAPPED=os.path.abspath(_script), LABKIT_TAP=_folder)
+    sys.path[0], sys.argv = os.path.dirname(os.path.abspath(_script)), [_script]
+if __name__ in ("__main__", "__mp_main__"):
+    _tap(os.environ["LABKIT_TAP"])
+    if _exercise == "end-the-deadlock":
+        _fork_while_the_lock_is_held()
+    _script = os.environ["LABKIT_TAPPED"]
+    exec(compile(Path(_script).read_bytes(), _script, "exec", dont_inherit=True))
+    if _exercise == "fresh-workers":
+        _ask_for_other_lengths()

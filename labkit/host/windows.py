@@ -1,13 +1,20 @@
 """Windows."""
 
+import psutil
+
 from labkit.host.base import System
 
 
 class Windows(System):
     name = "Windows"
-    job_variables = {"USE_LIBUV": "0"}
     own_session = {"creationflags": 0x200}  # CREATE_NEW_PROCESS_GROUP
     posix = shares_cuda_tensors = False
+
+    def __init__(self) -> None:
+        self.job_variables = {"USE_LIBUV": "0"}
+        for name, addresses in psutil.net_if_addrs().items():  # The loopback's name is not fixed.
+            if name.isascii() and any(one.address == "127.0.0.1" for one in addresses):
+                self.job_variables = {**self.job_variables, "GLOO_SOCKET_IFNAME": name}
 
     def start_methods(self) -> list[str]:
         return ["spawn"]

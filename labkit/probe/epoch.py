@@ -168,8 +168,9 @@ class Epoch:
             self.asked += held_s
 
     def _log(self) -> None:
-        """Workers take the batches in turn."""
-        batches, self.unlogged, workers = self.unlogged, [], self.about.num_workers
+        """Workers take the batches in turn, unless batches may overtake each other."""
+        batches, self.unlogged = self.unlogged, []
+        workers = self.about.num_workers if self.about.in_order else 0
         for index in batches:
             # A sampler of unknown length may never end. One dataset's worth of ids is enough.
             if self.about.expected_batches or self.logged < (self.about.length or sys.maxsize):

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shlex
 import subprocess
 import sys
@@ -105,3 +106,16 @@ def only(results):
     assert row["status"] == "ok", row["error"]
     assert "probe failed" not in row["notes"]
     return row
+
+
+@contextlib.contextmanager
+def busy_machine():
+    """Six busy processes for each core."""
+    spin = [sys.executable, "-c", "while True: pass"]
+    load = [subprocess.Popen(spin) for _ in range(6 * os.cpu_count())]
+    try:
+        yield
+    finally:
+        for process in load:
+            process.kill()
+            process.wait()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import LABKIT, call, full
+from helpers import LABKIT, busy_machine, call, full
 from lesson_source import NOTEBOOKS, STEMS, make
 from nbclient import NotebookClient
 
@@ -17,7 +17,7 @@ from labkit.course.checks import EXERCISES
 
 
 def execute(notebook, **variables):
-    NotebookClient(notebook, timeout=300).execute(env={**os.environ, **variables})
+    NotebookClient(notebook, timeout=900).execute(env={**os.environ, **variables})
     return notebook
 
 
@@ -57,6 +57,20 @@ def test_only_the_solution_passes_its_check(stem):
     for cell in tagged(notebook, "check-exercise") + tagged(notebook, "check-wrong"):
         assert re.match(r"Not yet\. \S.{8,}", verdict(cell)), shown(cell)
         assert "The run failed" not in shown(cell)
+
+
+@full
+@pytest.mark.parametrize("stem", STEMS)
+def test_every_solution_passes_on_a_busy_machine(stem):
+    notebook = make(stem, "solution")
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    files = [cell for cell in notebook.cells if cell.source.startswith("%%writefile")]
+    needed = [first, *files, *tagged(notebook, "solution"), *tagged(notebook, "check")]
+    notebook.cells = [cell for cell in notebook.cells if cell in needed]
+    with busy_machine():
+        verdicts = [verdict(cell) for cell in tagged(execute(notebook), "check")]
+    assert verdicts
+    assert all(text.startswith("Passed.") for text in verdicts), verdicts
 
 
 @pytest.mark.parametrize("stem", STEMS)

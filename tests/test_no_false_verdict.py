@@ -1,12 +1,9 @@
 """Healthy jobs raise no alarm, and what could not be seen is never called clean or fixed."""
 
-import contextlib
-import os
-import subprocess
 import sys
 
 import pytest
-from helpers import CASES, ROOT, full, only, problems, torchrun, write
+from helpers import CASES, ROOT, busy_machine, full, only, problems, torchrun, write
 
 import labkit
 
@@ -69,18 +66,6 @@ READS = """
     for _ in DataLoader(Rows(), 4, num_workers=workers, multiprocessing_context=method):
         time.sleep(0.02)
 """
-
-
-@contextlib.contextmanager
-def busy_machine():
-    spin = [sys.executable, "-c", "while True: pass"]
-    load = [subprocess.Popen(spin) for _ in range(6 * os.cpu_count())]
-    try:
-        yield
-    finally:
-        for process in load:
-            process.kill()
-            process.wait()
 
 
 @full

@@ -47,7 +47,7 @@ def forked(roots: dict[str, Any], nodes: list[Node]) -> None:
                 status = os.fstat(descriptor)
                 if stat.S_ISSOCK(status.st_mode):
                     fork.sockets[descriptor] = status.st_ino
-                elif stat.S_ISREG(status.st_mode) and descriptor not in followed:
+                elif stat.S_ISREG(status.st_mode) and descriptor not in (1, 2, *followed):
                     _note_position(descriptor, status.st_ino)
     if fork.sockets:
         for name in ("socket.recv", "socket.recv_into"):
@@ -61,7 +61,7 @@ def _note_position(descriptor: int, inode: int) -> None:
     if sys.platform != "win32":
         import fcntl
 
-        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
             fork.positions[descriptor] = inode, os.lseek(descriptor, 0, os.SEEK_CUR)
 
 

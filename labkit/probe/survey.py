@@ -25,6 +25,7 @@ from .walk import (
 )
 
 PAGE = 4096
+_TORCHDATA = "torchdata.stateful_dataloader.sampler"
 _LIBRARIES = (
     "torch.",
     "accelerate.",
@@ -96,6 +97,7 @@ def sampler(loader: Any, about: events.Loader) -> None:
     fields = [attributes(link) for link in chain]
     split = next((o for o in chain if is_a(o, "torch.utils.data", "DistributedSampler")), None)
     random = any(is_a(o, "torch.utils.data", "RandomSampler", "SubsetRandomSampler") for o in chain)
+    random = random or any(is_a(o, _TORCHDATA, "RandomSampler") for o in chain)
     choosers = ("SubsetRandomSampler", "WeightedRandomSampler")
     about.samplers = [type(link).__name__ for link in chain]
     about.shuffles = random or any(own.get("shuffle") is True for own in fields)

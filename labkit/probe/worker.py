@@ -88,7 +88,7 @@ class _Reader:
             emit(events.FirstFetch(self.nth, began))
         if self.in_worker and (self.fetches == 1 or cuda.seen.unreported):
             cuda.report_contexts()
-        if self.states and self.fetches <= (STATE_FETCHES if self.in_worker else 1) and not ended:
+        if self.states and self.fetches <= (STATE_FETCHES if self.in_worker else 1):
             self.note_state()
             if self.fetches in (1, STATE_FETCHES):
                 self._report_states(self._moved(self.states))

@@ -131,10 +131,10 @@ def _in_indices(evidence: Evidence, copies: list[Loader]) -> Iterator[Found]:
 
 def _first_round(read: pd.DataFrame, ranks: list[Epoch], loader: Loader) -> pd.DataFrame:
     """A sampler that never ends goes on to its next epoch, where the ranks rightly swap samples."""
-    length = loader.split_length or loader.length or int(read["sample_id"].max()) + 1
+    stride = int(read["stride"].max())
+    length = loader.split_length or read["sample_id"].nunique() * stride
     share = length // loader.world_size
     batch = max(round(rank.samples / max(rank.batches, 1)) for rank in ranks) or 1
-    stride = int(read["stride"].max())
     count = share // batch * batch if stride == 1 else share // stride // 2
     return read.groupby("rank").head(count) if share else read
 

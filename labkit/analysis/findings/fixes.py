@@ -14,7 +14,7 @@ MAP_IN_WORKERS = (
     "Open a mapped file on first use in each worker, not in __init__: a worker that is not forked "
     "gets a whole copy of an np.memmap attribute."
 )
-_TAKE_ALL = {"BatchSampler", "RandomSampler", "SequentialSampler"}
+_TAKE_ALL = {"BatchSampler", "RandomSampler", "SequentialSampler", "_RepeatSampler"}
 
 
 def split_indices(loader: Loader, trains: bool) -> str:

@@ -137,7 +137,9 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
     """
     by_epoch = defaultdict(list)
     reading_s: defaultdict[int | None, float] = defaultdict(float)
-    read_s = {loader: _read_s(fetches) for loader, fetches in waiting.by_loader(trace).items()}
+    read_s = {
+        loader: _read_s(trace, fetches) for loader, fetches in waiting.by_loader(trace).items()
+    }
     for epoch in trace.main_epochs:
         state, progress = epoch.state, epoch.progress
         if trace.who(epoch.pid).role == "rank" and state and progress and state.first_batch:
@@ -153,13 +155,13 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
                 end += each_s  # The rank read its first batch itself, before the clock started.
             by_epoch[epoch.number].append((first, end, progress))
     seconds = samples = steps = waited = 0.0
-    for number, ranks in by_epoch.items():
-        elapsed_s = max(end for _, end, _ in ranks) - max(first for first, _, _ in ranks)
-        seconds += max(elapsed_s, reading_s[number])
+    for ranks in by_epoch.values():
+        seconds += max(end for _, end, _ in ranks) - max(first for first, _, _ in ranks)
         samples += sum(progress.samples for _, _, progress in ranks)
         steps += max(progress.batches for _, _, progress in ranks)
         waited += max(progress.wait_s for _, _, progress in ranks)
     if seconds > 0:
+        seconds = max(seconds, sum(reading_s.values()))
         measures.samples_per_s, measures.steps_per_s = samples / seconds, steps / seconds
         measures.step_s, measures.data_wait_s = seconds / steps, waited
     if pace := waiting.pace(trace, trace.main_epochs):
@@ -167,10 +169,16 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
     measures.gpu_busy_share = gpu.busy_share(trace)
 
 
-def _read_s(fetches: list[events.Fetches]) -> float:
-    """Return what reading a batch usually takes. A slow first one is part of start-up."""
-    effort = waiting.effort(fetches)
-    return min(effort.usual_s, effort.seconds / effort.batches) if effort else 0
+def _read_s(trace: Trace, fetches: list[events.Fetches]) -> float:
+    """Return what reading a batch takes. A reader's first may be slow, and is part of start-up."""
+    effort, readers = waiting.effort(fetches), {event.pid for event in fetches}
+    if effort is None:
+        return 0
+    first = trace.by_pid(events.FirstFetch)
+    firsts = [first[pid].t - first[pid].began for pid in readers & first.keys()]
+    if firsts and effort.batches >= 2 * len(firsts):
+        return max(0, effort.seconds - sum(firsts)) / (effort.batches - len(firsts))
+    return min(effort.usual_s, effort.seconds / effort.batches)
 
 
 def _why(column: str, row: rows.Summary, trace: Trace) -> str:

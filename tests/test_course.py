@@ -62,13 +62,13 @@ def test_only_the_solution_passes_its_check(stem):
 @full
 @pytest.mark.parametrize("stem", STEMS)
 def test_every_solution_passes_on_a_busy_machine(stem):
-    notebook = make(stem, "solution")
+    notebook = make(stem, "trial")
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     files = [cell for cell in notebook.cells if cell.source.startswith("%%writefile")]
-    needed = [first, *files, *tagged(notebook, "solution"), *tagged(notebook, "check")]
+    needed = [first, *files, *tagged(notebook, "solution"), *tagged(notebook, "check-solution")]
     notebook.cells = [cell for cell in notebook.cells if cell in needed]
     with busy_machine():
-        verdicts = [verdict(cell) for cell in tagged(execute(notebook), "check")]
+        verdicts = [verdict(cell) for cell in tagged(execute(notebook), "check-solution")]
     assert verdicts
     assert all(text.startswith("Passed.") for text in verdicts), verdicts
 

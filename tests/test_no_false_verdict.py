@@ -64,7 +64,8 @@ READS = """
 
     method = "fork" if workers else None
     for _ in DataLoader(Rows(), 4, num_workers=workers, multiprocessing_context=method):
-        time.sleep(0.02)
+        if not sys.argv[5:]:
+            time.sleep(0.02)
 """
 
 
@@ -74,6 +75,7 @@ READS = """
     [
         ((1200, 2, "computes", 0.004), False),
         ((1200, 0, "computes", 0.001), False),
+        ((2000, 2, "waits", 0.003, "no step"), False),
         ((160, 1, "computes", 0.03), True),
         ((160, 1, "waits", 0.05), True),
     ],

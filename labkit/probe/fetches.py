@@ -89,8 +89,9 @@ class Meter:
             asks_for_worker=os.getpid() in asked_for_worker or None,
         )
         if queued is not None and self.queued_before is not None:
-            own = 1 if self.loader is None else self.seconds / max(now - self.reported, 1e-6)
-            event.queued_s = max(0.0, queued - self.queued_before) * own  # A rank has steps too.
+            event.queued_s = max(0.0, queued - self.queued_before)
+            if self.loader is not None:  # A rank has steps too, and its reads get the doubt.
+                event.queued_s = min(event.queued_s, max(0.0, self.seconds - self.cpu_s))
         if self.loader is None and sys.platform == "linux":
             event.cores = sorted(os.sched_getaffinity(0))[:8]
             used = [s - self.threads_before.get(name, 0) for name, s in threads.items()]

@@ -67,11 +67,12 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
         main, measures = evidence.is_main(loader), evidence.summary.measures
         busy = measures.gpu_busy_share if main else None
         matters = main or evidence.trains(loader)
+        only_reads = evidence.only_reads(loader)
         parts = [
             f"{'Training' if matters else 'Evaluation'} waited for data {pace.wait_share:.0%} of its "
             f"time ({pace.wait_s:,.1f} of {pace.seconds:,.1f} s)."
         ]
-        if pace.only_reads:
+        if only_reads:
             parts = [
                 f"The loop only reads its loader, so it waits ({pace.wait_s:,.1f} s). Whether that "
                 "is fast enough depends on a real step."
@@ -89,14 +90,14 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
             parts += [cause, slow_lines(evidence.of(loader, Line))]
         if "raise num_workers" in fix.lower():
             fix = f"{fix} {fixes.before_more_workers(loader)}".strip()
-        if evidence.crowded:
+        if evidence.crowded and not only_reads:
             parts.append(
                 "Other work kept the machine busy, but the loader is too slow without that."
             )
         yield Found(
             " ".join(filter(None, parts)),
             loader.where,
-            problem=matters and not pace.only_reads and (busy or 0) < BUSY_GPU,
+            problem=matters and not only_reads and (busy or 0) < BUSY_GPU,
             fix=fix,
             weight=pace.wait_s,
         )

@@ -1,5 +1,7 @@
 """The tables of one run, with the questions that several findings ask of them."""
 
+import itertools
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
@@ -109,6 +111,22 @@ class Evidence(Tables):
     def crowded(self) -> bool:
         """Whether other jobs took a fair part of the machine's cores."""
         return bool(self.summary.busy) or self.summary.jobs_at_once > 1
+
+    def only_reads(self, loader: rows.Loader) -> bool:
+        """Return whether the loop does nothing with its batches.
+
+        On a busy machine, a few waits for a core look like a step, so there the median step counts.
+        """
+        pace = self.pace(loader)
+        if pace is None or pace.has_graph or not self.crowded:
+            return pace is not None and pace.only_reads
+        gaps = [
+            asked - given
+            for steps in self.trace.all(events.Steps)
+            if self.trace.loader_number(steps.pid, steps.loader) == loader.loader
+            for (_, given), (asked, _) in itertools.pairwise(steps.spans)
+        ]
+        return pace.only_reads or (bool(gaps) and statistics.median(gaps) < 0.001)
 
     def wait_share_alone(self, loader: rows.Loader) -> float | None:
         """Return the share of its time that a rank would wait for batches, from what reading takes.

@@ -327,6 +327,7 @@ class Fetches(Event, name="fetches"):
     lines: list[Line]
     loader: int | None = None
     queued_s: float | None = None  # It was ready to run, and had no core.
+    helpers_queued_s: float | None = None  # The same, for its other Python threads.
     spans: list[tuple[float, float]] | None = None
     cores: list[int] | None = None  # The first few that a worker may use.
     threads: int | None = None  # A worker's own, and those of libraries that were at work.

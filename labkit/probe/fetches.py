@@ -32,6 +32,7 @@ class Meter:
         self.began = self.reported = clock()
         self.cpu_before, self.queued_before = time.process_time(), queued_s()
         self.threads_before = _pool_threads() if loader is None else {}
+        self.helpers_queued = _helpers_queued_s()
         self.quick = self.skip = 0
         self._afresh()
 
@@ -92,6 +93,9 @@ class Meter:
             event.queued_s = max(0.0, queued - self.queued_before)
             if self.loader is not None:  # A rank has steps too, and its reads get the doubt.
                 event.queued_s = min(event.queued_s, max(0.0, self.seconds - self.cpu_s))
+            helpers_queued = _helpers_queued_s()
+            event.helpers_queued_s = max(0.0, helpers_queued - self.helpers_queued)
+            self.helpers_queued = helpers_queued
         if self.loader is None and sys.platform == "linux":
             event.cores = sorted(os.sched_getaffinity(0))[:8]
             used = [s - self.threads_before.get(name, 0) for name, s in threads.items()]
@@ -114,6 +118,13 @@ def queued_s() -> float | None:
     """Return how long this thread has waited for a core since it began."""
     times = _schedule("thread-self")
     return times[1] if times else None
+
+
+def _helpers_queued_s() -> float:
+    """Return the same for the script's other Python threads, to which a read may hand its work."""
+    others = [one for one in threading.enumerate() if one is not threading.current_thread()]
+    schedules = [_schedule(f"self/task/{thread.native_id}") for thread in others]
+    return sum(queued for _, queued in filter(None, schedules))
 
 
 def _pool_threads() -> dict[str, float]:

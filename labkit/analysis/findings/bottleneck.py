@@ -42,13 +42,15 @@ def _queued(loader: Loader) -> int:
 
 
 def _others_may_be_the_cause(evidence: Evidence, loader: Loader) -> bool:
-    """Return whether a loader might keep up if no other job took its cores."""
+    """Return whether a loader might be no finding if no other job took its cores."""
     if not evidence.crowded:
         return False
     effort = evidence.effort(loader)
     if effort is not None and effort.has_rare_slow:
         return False
-    return (evidence.wait_share_alone(loader) or 0) <= SHARE
+    share, pace = evidence.wait_share_alone(loader) or 0, evidence.pace(loader)
+    wait_s = share / max(1e-6, 1 - share) * pace.step_s * pace.batches if pace else 0
+    return share <= SHARE or wait_s < LEAST_S
 
 
 @finding(

@@ -137,9 +137,11 @@ class Evidence(Tables):
         pace, effort = self.pace(loader), self.effort(loader)
         if pace is None or effort is None:
             return None
+        helpers_s = sum(event.helpers_queued_s or 0 for event in self.fetches[loader.loader])
+        read_s = effort._replace(queued_s=(effort.queued_s or 0) + helpers_s).alone_s
         if not loader.num_workers:
-            return effort.alone_s / (effort.alone_s + pace.step_s)
+            return read_s / (read_s + pace.step_s)
         ranks = sum(one.host == loader.host for one in self.of(loader, rows.Loader))
         computing_s = effort.cpu_s / effort.batches * ranks / loader.cores
-        period_s = max(pace.step_s, effort.alone_s / loader.num_workers, computing_s)
+        period_s = max(pace.step_s, read_s / loader.num_workers, computing_s)
         return 1 - pace.step_s / period_s

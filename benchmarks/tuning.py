@@ -84,13 +84,19 @@ def against_a_grid(job):
     figures = {
         f"{ours / theirs:.2f}": ours >= 0.95 * theirs,
         f"{workers} against {needed}": workers <= 1.5 * needed,
-        f"{tune_s:.0f} / {grid_s:.0f} s = {tune_s / grid_s:.2f}": tune_s <= 0.35 * grid_s,
+        f"{tune_s:.0f} / {grid_s:.0f} s = {tune_s / grid_s:.2f}": tune_s <= 0.2 * grid_s,
         f"{tuning.gain:.2f} against {ours / today:.2f}": abs(tuning.gain * today / ours - 1)
         <= 0.15,
     }
     cells = [text if met else f"{text} **missed**" for text, met in figures.items()]
     chosen = ", ".join(f"{name}={value}" for name, value in tuning.best.items())
     print(f"| {job} | `{chosen}` | {' | '.join(cells)} |", flush=True)
+    for settings, gain, _ in tuning.further.itertuples(index=False):
+        if "multiprocessing_context" not in settings:  # The job sets that itself.
+            rate = by_hand(job, settings)[0]
+            named = ", ".join(f"{name}={value}" for name, value in settings.items())
+            cells = [f"{rate / theirs:.2f}", "", "", f"{gain:.2f} against {rate / today:.2f}"]
+            print(f"| {job}, in `further` | `{named}` | {' | '.join(cells)} |", flush=True)
 
 
 def lines():

@@ -36,7 +36,7 @@ _HOMES = {
     "run_together": "api.run",
     "last_results": "api.steps",
     "watch": "api.watch",
-    "tune": "api.tune",
+    "tune": "tuning.tune",
     "forecast": "api.forecast",
     "load": "analysis.results",
     "report": "api.report",
@@ -61,7 +61,6 @@ if TYPE_CHECKING:
     from labkit.api.run import run_together as run_together
     from labkit.api.steps import last_results as last_results
     from labkit.api.sweep import sweep as sweep
-    from labkit.api.tune import tune as tune
     from labkit.api.watch import watch as watch
     from labkit.course.lessons import lesson as lesson
     from labkit.course.recordings import recorded as recorded
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from labkit.errors import Unavailable as Unavailable
     from labkit.experiment import Experiment as Experiment
     from labkit.shared_list import SharedList as SharedList
+    from labkit.tuning.tune import tune as tune
     from labkit.widgets.explorer import explorer as explorer
 else:
 

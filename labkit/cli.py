@@ -164,7 +164,7 @@ def tune(
         float | None, typer.Option(help="The most that the job may take. By default, what is free.")
     ] = None,
     seconds: Annotated[
-        float | None, typer.Option(help="Give the best so far after this long.")
+        float | None, typer.Option(help="Give the best so far after this long (900).")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Keep the answer, table and picture here.")
@@ -173,11 +173,15 @@ def tune(
         str | None,
         typer.Option(metavar="FILE:LINE", help="Which loader, if not the one that trains."),
     ] = None,
-    grace: Annotated[float, typer.Option(help="Seconds from SIGTERM to SIGKILL.")] = 30,
+    grace: Annotated[
+        float,
+        typer.Option(help="After a stop, seconds to reach the next batch."),
+    ] = 30,
 ) -> None:
     """Find the best DataLoader settings for your own script, unchanged.
 
-    The script runs for real, and writes what it usually writes. Ctrl-C gives the best so far.
+    The script takes a few real steps, and the files that it changes are put back.
+    Ctrl-C gives the best so far.
     """
     with _passing_signals() as control:
         tuning = labkit.tune(

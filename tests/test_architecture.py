@@ -25,6 +25,7 @@ LAYERS = [
     "plot",
     "views",
     "api",
+    "tuning",
     "widgets",
     "course",
     "cli",

@@ -204,8 +204,8 @@ def test_a_cheat_with_a_dataset_fails(exercise, stem, number, old, new, words):
             "end-the-deadlock",
             10,
             1,
-            "    for batch",
-            "    Catalogue.__getitem__ = abs\n    for batch",
+            '"spawn")\n',
+            '"fork")\n    Catalogue.__getitem__ = abs\n',
             "lock alone",
         ),
         (

@@ -31,6 +31,7 @@ from labkit.host.tree import (
     serves_others,
 )
 from labkit.launch.mailbox import Mailbox
+from labkit.launch.undo import undo
 
 Poll = Callable[[], int | None]
 SAME_SIGNAL_S = 0.25  # A sender that signals every process gets round to all of them in this time.
@@ -65,6 +66,7 @@ class _Keeper:
         self.grace_s: float = request["grace_s"]
         self.watching: bool = request["watching"]
         self.pause_s = 0.05 if self.watching else 0.01
+        self.copies = Path(request["undo"]) if request["undo"] else None
         self.segments: set[shared_memory.Segment] = set()
         self.owner = psutil.Process(request["owner"])
         self.mailbox = Mailbox(Path(request["scratch"]))
@@ -167,6 +169,10 @@ class _Keeper:
             self.news["killed"] = bool(self.grace_s and self._left())
             end(self.family)
         shared_memory.remove(self.segments)
+        if self.copies is not None:  # Here, since the caller may have been killed.
+            failures = undo(self.copies).failures
+            if not failures and not alive(self.owner):
+                shutil.rmtree(self.copies)
         codes = host.system.reap_children()
         if self.grace_s and self.news.get("job") in codes:
             self.news["code"] = codes[self.news["job"]]

@@ -51,7 +51,9 @@ class Job:
     """How many processes reach the end of an epoch together, where that is known."""
     warm: bool = False
     steer: Callable[[Recorder], bool] | None = None
-    """Is called as the job runs, and returns whether to stop it."""
+    """Is called as the job runs, and returns whether to kill it. No signal reaches such a job."""
+    undo: Path | None = None
+    """The folder for copies of the files that the job changes. They are put back after it."""
     announce: Callable[[Run], None] | None = None
     """Is called when the job has been silent for long, and again if it then goes on."""
 
@@ -108,7 +110,7 @@ class _Session:
             **job.purpose,
         }
         self.run = Run(self.meta, salt=secrets.token_hex(16).encode())
-        self.scratch = Path(tempfile.mkdtemp(prefix="labkit-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="labkit-")).resolve()
         self.folder = (out or self.scratch) / self.run.id
         self.mailbox = Mailbox(self.scratch, create=True)
         self.recorder = Recorder(self.run, self.folder, self.mailbox, job.readers)
@@ -131,8 +133,7 @@ class _Session:
         folders.write_meta(self.folder, self.meta)
         if self.control.cancel.is_set():
             return
-        if not self.job.steer:
-            (self.scratch / SALT_FILE).write_bytes(self.run.salt)
+        (self.scratch / SALT_FILE).write_bytes(self.run.salt)
         command, variables = self.job.prepare(self.scratch)
         variables |= {
             "LABKIT_RUN": str(self.folder),
@@ -148,7 +149,8 @@ class _Session:
             "variables": variables,
             "scratch": str(self.scratch),
             "owner": os.getpid(),
-            "watching": self.watching,
+            "watching": self.watching and not self.job.steer,
+            "undo": self.job.undo and str(self.job.undo),
             "grace_s": self.job.grace_s,
             "log": str(log),
         }
@@ -156,9 +158,8 @@ class _Session:
         if self.job.warm:
             warm.submit(request)
         elif self.watching:  # The script keeps the caller's terminal, streams and descriptors.
-            session: Mapping[str, Any] = (
-                {} if host.system.in_foreground() else host.system.own_session
-            )
+            hears_ctrl_c = host.system.in_foreground() and not self.job.steer
+            session: Mapping[str, Any] = {} if hears_ctrl_c else host.system.own_session
             self.popen = subprocess.Popen(argv, close_fds=False, **session)
         else:
             with log.open("ab") as output:
@@ -210,6 +211,8 @@ class _Session:
     def _decide(self) -> None:
         """Pass signals on, and have the job ended if there is a reason to."""
         orders, timeout_s = self.mailbox.orders, self.job.timeout_s
+        if self.job.steer:
+            return self._steer(self.job.steer)
         while self.control.signals:
             number = self.control.signals.pop(0)
             orders["signals"] = [*orders.get("signals", [])[-30:], (time.time(), number)]
@@ -223,13 +226,20 @@ class _Session:
             return
         elif self.control.cancel.is_set():
             self._end("cancelled", "The run was cancelled.")
-        elif self.job.steer and self.job.steer(self.recorder):
-            self._end("cancelled", "The run was stopped.")
         elif timeout_s is not None and time.time() > self.meta["began"] + timeout_s:
             advice = "" if self.watching else " Raise timeout_s if it needs longer."
             self._end("timeout", f"The run was stopped after {timeout_s:g} s.{advice}")
         elif not self.watching and (trouble := self.guard.trouble(self.recorder)):
             self._end("failed", trouble[0])
+
+    def _steer(self, steer: Callable[[Recorder], bool]) -> None:
+        """Leave the moment to stop to `steer`, until the user asks a second time."""
+        while self.control.signals:
+            if asks_to_stop(self.control.signals.pop(0)):
+                self.control.asked_to_stop, self.interrupts = True, self.interrupts + 1
+        running = self.ending is None and "code" not in self.mailbox.news
+        if running and (self.interrupts > 1 or steer(self.recorder)):
+            self._end("cancelled", "The run was stopped.", now=True)
 
     def _end(self, status: Status, reason: str | None, now: bool = False) -> None:
         if self.ending is None and "code" not in self.mailbox.news:
@@ -263,7 +273,8 @@ class _Session:
 
     def _goes_on_alone(self) -> bool:
         """Without its keeper, a watched script is left to finish. All else is ended from here."""
-        if self.started and self.watching and self.process and alive(self.process):
+        spared = self.watching and not self.job.steer
+        if self.started and spared and self.process and alive(self.process):
             self.recorder.stop(KEEPER_GONE)
             with contextlib.suppress(*GONE):
                 for _, number in self.mailbox.orders.pop("signals", ()):
@@ -274,7 +285,7 @@ class _Session:
                 self.process.wait(self.job.grace_s)
         if self.started and self.ending is None:
             self.ending = "failed", f"{KEEPER_GONE.capitalize()}, so the exit code is unknown."
-            if self.watching:
+            if spared:
                 return False
         known = {*self.recorder.processes.values(), *filter(None, [self.process])}
 

@@ -47,9 +47,9 @@ def install() -> None:
         parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
         parts += (sentinel, deaths, growth, lengths, models)
         if log.TUNING:
-            from . import trials
+            from . import tuning
 
-            parts = (process, errors, trials, lines, worker)
+            parts += (tuning,)
         for part in (*parts, own_memory):
             part.install()
     finally:

@@ -29,7 +29,7 @@ def digest(value: Any, salt: bytes | None = None) -> str:
 def _job_salt() -> bytes:
     global _salt
     if _salt is None and SCRATCH:
-        path = os.path.join(SCRATCH, SALT_FILE)  # A tuning saves no digests, and has none.
+        path = os.path.join(SCRATCH, SALT_FILE)
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             _salt = file.read()
     return _salt or b""

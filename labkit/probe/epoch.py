@@ -15,7 +15,7 @@ from . import cuda, events, indices, log, own_job, progress, survey
 from .fetches import MOST_STEPS, Meter
 from .growth import growth
 from .hooks import wrap
-from .log import SCRATCH, WATCHING, clock, emit, guard, lose
+from .log import SCRATCH, TUNING, WATCHING, clock, emit, guard, lose
 from .process import stage
 from .samples import SampleLog
 from .walk import is_tensor
@@ -153,7 +153,7 @@ class Epoch:
         # workers end. Beyond that it spends at most a quarter of a percent of its time here.
         needed = self.about.large_objects and not self.followed.measured and self.about.loader < 16
         _last_holds += last
-        needed = needed or (last and _last_holds <= MOST_LAST_HOLDS)
+        needed = needed or bool(TUNING) or (last and _last_holds <= MOST_LAST_HOLDS)
         self.measured = True
         if WATCHING and _held_s > (began - _began) / 400 and not needed:
             return

@@ -331,7 +331,6 @@ class Fetches(Event, name="fetches"):
     spans: list[tuple[float, float]] | None = None
     cores: list[int] | None = None  # The first few that a worker may use.
     threads: int | None = None  # A worker's own, and those of libraries that were at work.
-    asks_for_worker: bool | None = None  # The dataset called `get_worker_info`.
 
 
 @dataclass
@@ -459,51 +458,71 @@ class Growth(Event, name="growth"):
 # Tuning. These events are never saved.
 
 
-@dataclass
-class Tunable(Event, name="tunable"):
-    key: str  # The same in every rank and launch.
-    where: str | None
-    settings: dict[str, Any]
-    stream: bool
-    batches: int | None
-    sets_up_workers: bool
-    names_a_method: bool
-    handles: list[str]
-    refusal: str | None
+class Step(TypedDict):
+    """What a script does after each `burst` of batches. Most take one at a time."""
+
+    burst: int
+    wall_s: float
+    cpu_s: float
+
+
+class Flag(TypedDict):
+    """An option of the script's argparse parser."""
+
+    names: list[str]
+    dest: str
+    value: int
+    from_end: int  # It may be given before this many of the command's last words.
 
 
 @dataclass
-class Mark(Event, name="mark"):
-    """How far a rank has got since `began`, when a pass began or its workers were changed."""
+class Seen(Event, name="seen"):
+    """A rank has begun to read a loader. The key is the same on every rank."""
 
     key: str
-    trial: int
-    began: float
-    whole: bool  # It began with the pass.
-    reused: bool  # Its workers are persistent ones from an earlier pass.
-    start_method: str | None
-    workers: list[int] = field(default_factory=list)
-    first_batch: float = 0
-    batches: int = 0
-    samples: int = 0
-    wait_s: float = 0
-    exit_s: float = 0  # The wait for the workers to end.
-    cpu_s: float = 0
-    batch_bytes: int = 0
-    steady: bool = False
-    trains: bool = False
-    on_gpu: bool = False
-    length: int = 0  # The batches of the pass, at its end.
+    where: str
+    wanted: bool
 
 
 @dataclass
-class Obstacle(Event, name="obstacle"):
-    """A trial cannot go on. After "restart" it can, in a new process."""
+class Held(Event, name="held"):
+    """A rank waits inside `next`, and describes its loader."""
 
-    trial: int
-    kind: Literal["error", "replays", "stale", "restart"]
-    text: str = ""
-    stuck: bool = False  # The rank waits for a batch that will never come.
+    round: int
+    key: str
+    lines: list[str]  # The user's lines that built it, innermost first.
+    folder: str
+    arguments: list[str]
+    flags: list[Flag]
+    hydra: bool
+    settings: dict[str, Any]
+    without_workers: dict[str, Any]  # What else must change for `num_workers=0`.
+    start_method: str
+    guarded: bool  # A spawned worker would not run the training again.
+    sets_up_workers: bool
+    on_gpu: bool
+    trains: bool
+    step: Step | None
+    period_s: float
+    digests: list[str | None]  # Of its first batches.
+    changed: list[str]  # Parts of the dataset that have changed since `iter`, or will.
+    closable: list[str]  # Its compiled objects that can be closed, and so are handles.
+    uneven_stream: str | None  # Why a stream's epoch depends on the number of workers.
+
+
+@dataclass
+class TrialEnded(Event, name="trial_ended"):
+    number: int
+    began: float
+    digests: list[str | None]
+    length: int | None = None  # The batches of an epoch.
+    failure: str | None = None
+
+
+@dataclass
+class AskedWorkerInfo(Event, name="asked_worker_info"):
+    attribute: str
+    by_library: bool
 
 
 # CUDA.

@@ -13,13 +13,12 @@ from typing import Any
 
 from . import background, events, lines, log
 from .lines import sampler
-from .log import TUNING, clock, emit, guard
+from .log import clock, emit, guard
 
 MOST_STEPS = 100  # The picture of steps and fetches has this many, from the start of an epoch.
 LEAST_S = 0.02  # Less reading than this is not worth an event.
 QUICK_S, QUICK_RUN = 0.0001, 200  # After a run of such quick fetches, the rank times one in 16.
 
-asked_for_worker: set[int] = set()  # The processes whose dataset did, while it is tuned.
 _pythons: set[int | None] = set()  # Kept, since one that is ending is no longer listed as Python's.
 
 
@@ -28,7 +27,7 @@ class Meter:
 
     def __init__(self, loader: int | None = None, workers: int = 1) -> None:
         self.loader = loader
-        self.spans_left = MOST_STEPS // workers + 3 if log.is_short() and not TUNING else 0
+        self.spans_left = MOST_STEPS // workers + 3 if log.is_short() else 0
         self.began = self.reported = clock()
         self.cpu_before, self.queued_before = time.process_time(), queued_s()
         self.threads_before = _pool_threads() if loader is None else {}
@@ -72,12 +71,12 @@ class Meter:
             self.spans.append((round(began, 4), round(now, 4)))
         # A worker may be killed at any moment, so it reports early, and then ever more rarely.
         age = now - self.began
-        if now > self.reported + max(0.2, age / 16 if TUNING else age / 2):
-            self.report(least_s=0 if TUNING else LEAST_S)
+        if now > self.reported + max(0.2, age / 2):
+            self.report()
 
-    def report(self, least_s: float = LEAST_S) -> None:
+    def report(self) -> None:
         """What has been read since the last report."""
-        if not self.lengths or (self.seconds < least_s and not self.spans):
+        if not self.lengths or (self.seconds < LEAST_S and not self.spans):
             return
         now, cpu, queued = clock(), time.process_time(), queued_s()
         threads = _pool_threads() if self.loader is None else {}
@@ -87,7 +86,6 @@ class Meter:
             cpu_s=self.cpu_s if self.loader is not None else cpu - self.cpu_before,
             lines=lines.most(self.tally),
             spans=self.spans or None,
-            asks_for_worker=os.getpid() in asked_for_worker or None,
         )
         if queued is not None and self.queued_before is not None:
             event.queued_s = max(0.0, queued - self.queued_before)

@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from .hooks import after_import
-from .log import TUNING, WATCHING
+from .log import WATCHING
 from .walk import is_a, is_users_class
 
 # A `__len__` in these modules does nothing but arithmetic on other lengths.
@@ -39,7 +39,7 @@ def install() -> None:
 
 def of(value: Any) -> int | None:
     """Return an object's length, or None if it has none or the script has not yet asked for it."""
-    _asker.is_probe = WATCHING and not TUNING
+    _asker.is_probe = WATCHING
     try:
         return _len(value)
     except (TypeError, NotImplementedError):

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import digests, events, own_job, places
 from .hooks import after_call, after_import, wrap
-from .log import TUNING, WATCHING, clock, emit, guard
+from .log import WATCHING, clock, emit, guard
 
 # The only environment variables that are ever stored.
 KNOWN_VARIABLES = (
@@ -100,7 +100,7 @@ def _joined_group(group: Any) -> None:
     one_torchrun = "TORCHELASTIC_RUN_ID" in known and known.get("LOCAL_WORLD_SIZE") == str(
         group.size()
     )
-    if WATCHING and not TUNING and group.size() > 1 and not one_torchrun:
+    if WATCHING and group.size() > 1 and not one_torchrun:
         digests.agree_on_a_salt()
     emit(events.JoinedGroup(group.rank(), group.size(), known, salt_id=digests.digest(None)))
 

@@ -33,11 +33,11 @@ _count = 0
 
 def install() -> None:
     expect(MODULE, "DataLoader._index_sampler")
-    wrap(MODULE, "DataLoader.__setattr__", note_dataset)
+    wrap(MODULE, "DataLoader.__setattr__", _note_dataset)
     wrap_in_family(MODULE, "DataLoader", {"__iter__": _iter})
 
 
-def note_dataset(original: Callable[..., None], loader: Any, name: str, value: Any) -> None:
+def _note_dataset(original: Callable[..., None], loader: Any, name: str, value: Any) -> None:
     """Not every subclass calls DataLoader's `__init__`, but each sets its dataset."""
     original(loader, name, value)
     if name == "dataset":
@@ -86,6 +86,7 @@ def follow(loader: Any) -> Followed | None:
     weak = bool(type(dataset).__weakrefoffset__)
     identity = id(dataset), None if weak else survey.fingerprint(dataset)
     key = (os.getpid(), *known.lines, *identity, id(context), type(loader.sampler), *settings)
+    key += (vars(loader).get("_labkit_trial"),)
     if key not in _loaders or (weak and _loaders[key][1]() is not dataset):
         if _count >= MOST_LOADERS:
             return None

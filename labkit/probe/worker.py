@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import cuda, deaths, events, handles, inherited, log, process, staleness
+from . import cuda, deaths, events, handles, inherited, process, staleness
 from .fetches import Meter, queued_s
 from .growth import growth
 from .hooks import after_call, wrap
@@ -152,8 +152,7 @@ def _forked() -> None:
             roots = parts(starting.loader)
             nodes = list(walk(roots, budget=WORKER_BUDGET, peek=0))
             _inherited_files[:] = [node.value for node in nodes if handles.is_file(node.value)]
-            if not log.TUNING:
-                inherited.forked(roots, nodes)
+            inherited.forked(roots, nodes)
         starting.epoch = starting.loader = None
 
 

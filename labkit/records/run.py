@@ -165,7 +165,8 @@ def up_to_date(meta: dict[str, Any]) -> dict[str, Any]:
         if row.get("launcher"):  # An experiment's. In a CSV file, its empty label is no value.
             row = row | completed(row) | {"label": row.get("label") or ""}
         return {**meta, "mode": "summary", "summary": row}
-    if isinstance(settings := meta.get("settings"), dict) and settings:
+    settings = meta.get("settings")
+    if isinstance(settings, dict) and settings and meta.get("mode") != "watch":
         return {"mode": "experiment", **meta, "settings": completed(settings)}
     return {"mode": "watch", **meta}
 

@@ -1,0 +1,35 @@
+"""Notes the options that argparse gave a script, since one of them may set its workers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .. import events
+from ..hooks import wrap
+from ..log import guard
+
+parsed: list[events.Flag] = []
+
+
+def install() -> None:
+    wrap("argparse", "ArgumentParser.parse_known_args", _parse)
+
+
+def _parse(
+    original: Callable[..., Any], parser: Any, args: Any = None, *more: Any, **kw: Any
+) -> Any:
+    namespace, rest = original(parser, args, *more, **kw)
+    with guard:
+        words = sys.argv[1:]
+        # A subcommand's parser gets only the last words, and its options belong among those.
+        is_tail = isinstance(args, list) and args == words[len(words) - len(args) :]
+        for action in parser._actions:
+            value = getattr(namespace, action.dest, None)
+            if action.option_strings and type(value) is int:
+                names, count = list(action.option_strings), len(args if is_tail else words)
+                parsed.append(
+                    events.Flag(names=names, dest=action.dest, value=value, from_end=count)
+                )
+    return namespace, rest

@@ -1,0 +1,227 @@
+"""Watches the script take its first real steps, and holds it inside `next` once those are timed."""
+
+from __future__ import annotations
+
+import ast
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from .. import events, places, register, survey
+from ..epoch import Epoch, graph_nodes
+from ..hooks import wrap
+from ..log import clock, emit, guard
+from ..register import MODULE
+from ..walk import attributes, is_a
+from . import flags, orders, steps, trials
+from .state import State
+
+LOADER_AT = os.environ.get("LABKIT_TUNE_LOADER", "")
+TIMED_S = 0.7  # Steps are timed for at least this long.
+# Reading without steps may be a pass for statistics, or the start of a burst. So it gets longer.
+STEPLESS_S, STEPLESS_BATCHES, STEPLESS_AT_MOST_S = 2, 130, 20
+MAX_GAPS, READ_AHEAD = 400, 12
+_FRAMEWORKS = ("accelerate.", "lightning", "pytorch_lightning.")
+
+_observers: dict[int, Observer] = {}  # By the probe's number for the loader.
+_built_at: dict[int, list[str]] = {}  # By the id of a dataset: where its latest loader was built.
+
+
+def install() -> None:
+    wrap(MODULE, "DataLoader.__init__", _build)
+    wrap(MODULE, "_BaseDataLoaderIter.__init__", _begin)
+    wrap(MODULE, "_BaseDataLoaderIter._next_index", _next_index)
+    wrap(MODULE, "_BaseDataLoaderIter.__next__", _next)
+
+
+def _build(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+    """A framework builds the user's loader anew. The place to edit is still that of the first."""
+    original(loader, *args, **kwargs)
+    with guard:
+        callers = (
+            str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(sys._getframe(2))
+        )
+        builder = next(name for name in callers if not name.startswith(("torch", "_labkit")))
+        if not builder.startswith(_FRAMEWORKS) and not trials.running:
+            _built_at[id(loader.dataset)] = register.lines_of(loader)
+        elif lines := _built_at.get(id(loader.dataset)):
+            register.lines_of(loader)[:] = lines
+
+
+class Observer:
+    def __init__(self, loader: Any, epoch: Epoch) -> None:
+        self.loader, self.first_epoch, self.state = loader, epoch, State(loader)
+        self.lines = register.lines_of(loader)
+        self.key = json.dumps([self.lines[:1], type(loader.dataset).__name__])
+        self.wanted: bool | None = None
+        self.indices: list[Any] = []  # This and the next are of its first batches.
+        self.digests: list[str | None] = []
+        self.gaps: list[steps.Gap] = []
+        self.read_ahead: list[Any] = []
+        self.batches, self.began = 0, clock()
+        self.given: tuple[float, float, int | None] | None = None
+
+    def asked(self) -> None:
+        """End the step that began with the last batch."""
+        torch = sys.modules["torch"]
+        if self.given is not None and len(self.gaps) < MAX_GAPS:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # Else part of the step hides in the wait for data.
+            wall_s, cpu_s = time.perf_counter() - self.given[0], time.process_time() - self.given[1]
+            self.gaps.append(steps.Gap(wall_s, cpu_s, graph_nodes() != self.given[2]))
+        self.given = None
+        if self.wanted is None or (not self.wanted and torch.is_grad_enabled() and not LOADER_AT):
+            named = any(f"/{line}".endswith(f"/{LOADER_AT}") for line in self.lines)
+            self.wanted = named if LOADER_AT else torch.is_grad_enabled()
+            emit(events.Seen(self.key, "".join(self.lines[:1]), self.wanted))
+
+    def got(self, batch: Any, epoch: Epoch) -> None:
+        self.batches += 1
+        if self.batches == 1:
+            self.began = clock()
+        if epoch is self.first_epoch and len(self.digests) < trials.COMPARED:
+            self.digests.append(survey.fingerprint(batch))
+        if self.gaps and self.gaps[-1].cpu_s > max(steps.WORK_S, self.gaps[-1].wall_s / 4):
+            trials.wait_until_idle(
+                epoch.workers
+            )  # So that the step is timed with the cores to itself.
+        self.given = time.perf_counter(), time.process_time(), graph_nodes()
+
+    def is_timed(self, epoch: Epoch, at_end: bool) -> bool:
+        """Return whether enough of the script's steps have been seen."""
+        count, seconds = len(self.gaps), clock() - self.began
+        if count == MAX_GAPS and self.batches % 100 and not at_end:
+            return False
+        if burst := steps.burst(self.gaps):
+            if burst > 1:
+                return True
+            enough = count >= steps.WARM_UP + steps.ENOUGH and (seconds > TIMED_S or count > 100)
+            return enough or (at_end and count > steps.WARM_UP)
+        if at_end:
+            return epoch is not self.first_epoch or bool(LOADER_AT)
+        left = (epoch.about.expected_batches or sys.maxsize) - self.batches
+        ends_soon = epoch is self.first_epoch and left * seconds < STEPLESS_AT_MOST_S * self.batches
+        long = seconds > (STEPLESS_S if count >= STEPLESS_BATCHES else STEPLESS_AT_MOST_S)
+        return count > steps.WARM_UP and long and not ends_soon
+
+    def describe(self, round_: int) -> events.Held:
+        loader, torch = self.loader, sys.modules["torch"]
+        context = loader.multiprocessing_context
+        needing_workers = {
+            "timeout": 0,
+            "persistent_workers": False,
+            "multiprocessing_context": None,
+        }
+        return events.Held(
+            round=round_,
+            key=self.key,
+            lines=self.lines,
+            folder=os.getcwd(),
+            arguments=list(map(str, sys.argv[1:])),
+            flags=flags.parsed,
+            hydra="hydra" in sys.modules,
+            settings={
+                "num_workers": int(loader.num_workers),
+                "prefetch_factor": int(loader.prefetch_factor or 2),
+                "persistent_workers": bool(loader.persistent_workers),
+                "pin_memory": bool(loader.pin_memory),
+            },
+            without_workers={k: v for k, v in needing_workers.items() if getattr(loader, k)},
+            start_method=getattr(context, "_name", None) or self.first_epoch.about.default_method,
+            guarded=bool(loader.num_workers) or _is_under_a_main_guard(),
+            sets_up_workers=loader.worker_init_fn is not None,
+            on_gpu=torch.cuda.is_initialized(),
+            trains=any(gap.trained for gap in self.gaps),
+            step=steps.usual(self.gaps),
+            period_s=(clock() - self.began) / max(1, self.batches),
+            digests=self.digests if getattr(loader, "in_order", True) else [],
+            changed=self.state.changed(),
+            closable=self.state.closable(),
+            uneven_stream=_uneven_stream(loader),
+        )
+
+
+def _uneven_stream(loader: Any) -> str | None:
+    if not is_a(loader.dataset, "torch.utils.data", "IterableDataset"):
+        return None
+    quota = attributes(loader.dataset).get("nsamples")
+    if type(quota) is int and quota > 0:
+        return "with_epoch counts for each worker"
+    return "drop_last=True drops each worker's last batch" if loader.drop_last else None
+
+
+def _is_under_a_main_guard() -> bool:
+    """Return whether the script's top level is at a line under `if __name__ == "__main__":`."""
+    if sys.modules["multiprocessing"].parent_process() is not None:
+        return True
+    top = vars(sys.modules["__main__"])
+    for frame, line in traceback.walk_stack(
+        sys._current_frames()[threading.main_thread().ident or 0]
+    ):
+        file = frame.f_code.co_filename
+        if frame.f_globals is top and frame.f_code.co_name == "<module>" and places.is_users(file):
+            with open(file, "rb") as source:
+                tests = [n for n in ast.walk(ast.parse(source.read())) if isinstance(n, ast.If)]
+            guards = [test for test in tests if "'__name__'" in ast.dump(test.test)]
+            return any(one.lineno <= line <= (one.end_lineno or 0) for one in guards)
+    return True
+
+
+def _begin(original: Callable[..., None], iterator: Any, loader: Any) -> None:
+    with guard:
+        epoch = vars(iterator).get("_labkit_epoch")
+        if epoch is not None and not trials.running:
+            number = epoch.about.loader
+            _observers[number] = _observers.get(number) or Observer(loader, epoch)
+    original(iterator, loader)
+
+
+def _observer_of(iterator: Any) -> tuple[Observer | None, Any]:
+    epoch = vars(iterator).get("_labkit_epoch")
+    return _observers.get(epoch.about.loader) if epoch else None, epoch
+
+
+def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    index = original(iterator, *args, **kwargs)
+    observer, epoch = _observer_of(iterator)
+    if observer and epoch is observer.first_epoch and len(observer.indices) < trials.COMPARED:
+        observer.indices.append(index[:] if type(index) is list else index)
+    return index
+
+
+def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
+    observer, epoch = _observer_of(iterator)
+    if observer is None:
+        return original(iterator)
+    with guard:
+        observer.asked()
+    if not observer.wanted:
+        return original(iterator)
+    _hold_if_due(observer, iterator, at_end=False)
+    try:
+        if threading.current_thread() is not threading.main_thread() and not observer.batches:
+            # A thread that reads ahead feels the step only while it has batches to spare.
+            count = min(READ_AHEAD, (epoch.about.expected_batches or READ_AHEAD + 1) - 1)
+            observer.read_ahead = [original(iterator) for _ in range(count * epoch.indexed)]
+        batch = observer.read_ahead.pop(0) if observer.read_ahead else original(iterator)
+    except StopIteration:
+        _hold_if_due(observer, iterator, at_end=True)
+        raise
+    with guard:
+        observer.got(batch, epoch)
+    return batch
+
+
+def _hold_if_due(observer: Observer, iterator: Any, at_end: bool) -> None:
+    due = False
+    with guard:
+        if observer.is_timed(_observer_of(iterator)[1], at_end):
+            orders.propose(observer.key)
+        due = orders.proposed() == observer.key or orders.read().get("stop", False)
+    if due:
+        trials.hold(observer, iterator)

@@ -1,0 +1,208 @@
+"""Reads fresh loaders inside a rank that is held. After the first of them, the script never goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from .. import errors, events, places, progress, register, survey
+from ..hooks import after_import
+from ..log import clock, emit
+from ..stacks import DATA, PROBE
+from ..walk import attributes
+from . import orders, steps
+
+if TYPE_CHECKING:
+    from .observer import Observer
+
+COMPARED = 8  # Each trial begins with this many of the script's own batches of indices.
+MAX_PASSES = 8
+running = False
+_asked: set[str] = set()
+
+
+def install() -> None:
+    after_import("torch.utils.data._utils.worker", _note_what_a_worker_asks)
+
+
+def _note_what_a_worker_asks(module: Any) -> None:
+    """A stream that never asks how many workers there are cannot be sharing itself out."""
+
+    def attribute(info: Any, name: str) -> Any:
+        if name in ("id", "num_workers") and name not in _asked:
+            file = sys._getframe(1).f_code.co_filename
+            if DATA not in file and not file.startswith(PROBE):
+                _asked.add(name)
+                emit(events.AskedWorkerInfo(name, by_library=not places.is_users(file)))
+        return object.__getattribute__(info, name)
+
+    module.WorkerInfo.__getattribute__ = attribute
+
+
+def hold(observer: Observer, iterator: Any) -> None:
+    """Wait for trials and run them. Return only if the script must first take another step."""
+    global running
+    sys.stdout.flush()
+    round_, trials, number = orders.read().get("round", 0), None, 0
+    emit(observer.describe(round_))
+    while True:
+        try:
+            order = orders.read()
+            if order.get("round", round_) != round_:
+                return
+            if order.get("number", 0) > number:
+                number, running = order["number"], True
+                trials = trials or _Trials(observer, iterator, order)
+                trials.run(order)
+            time.sleep(0.005)
+        except BaseException as error:  # The script's own signal handlers may raise here too.
+            if not running:
+                raise
+            emit(events.TrialEnded(number, clock(), [], failure=errors.brief(error)))
+
+
+class _Indices:
+    """A trial's sampler: the script's first indices again, and then some that no trial has read."""
+
+    def __init__(self, sampler: Any, first: list[Any]) -> None:
+        # Accelerate wraps the sampler of a resumed epoch. The later epochs are whole.
+        resumed = type(sampler).__name__ == "SkipBatchSampler"
+        self.sampler, self.first = (
+            attributes(sampler)["batch_sampler"] if resumed else sampler,
+            first,
+        )
+        self.length: int | None = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.length = len(self.sampler)
+        self.unread = self._later_epochs()
+
+    def _later_epochs(self) -> Iterator[Any]:
+        for epoch in itertools.count():
+            count = 0
+            for count, index in enumerate(self.sampler, 1):
+                if count > len(self.first):
+                    yield index
+            self.length = self.length or (None if epoch else count)
+            if count <= len(self.first):
+                return
+
+    def __iter__(self) -> Iterator[Any]:
+        for count, index in enumerate(itertools.chain(self.first, self.unread)):
+            if self.length and count >= self.length:
+                return
+            yield index
+
+
+class _Trials:
+    def __init__(self, observer: Observer, iterator: Any, order: dict[str, Any]) -> None:
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        iterator._labkit_epoch.ended = iterator._labkit_epoch.stopping = True
+        if hasattr(iterator, "_shutdown_workers"):  # Their cores and memory go to the trials.
+            iterator._shutdown_workers()
+            getattr(iterator, "_task_info", {}).clear()
+        gc.collect()  # Else one may fall due in some trial's forked workers, and not in another's.
+        self.observer, self.indices = observer, None
+        if not observer.state.stream:
+            self.indices = _Indices(observer.loader._index_sampler, observer.indices)
+        self.step = steps.Imitation(order["step"], sys.modules["torch"].cuda.is_initialized())
+
+    def run(self, order: dict[str, Any]) -> None:
+        ended = events.TrialEnded(order["number"], clock(), [])
+        loader = None
+        try:
+            self.observer.state.restore()
+            loader = self._loader(order)
+            for count in range(1, MAX_PASSES + 1):
+                whole = self._read(loader, order, ended.digests if count == 1 else [])
+                if not whole or (
+                    count >= order["passes"] and clock() > ended.began + order["seconds"]
+                ):
+                    break
+        except Exception as error:
+            ended.failure = errors.brief(error)
+        if loader is not None and loader._iterator is not None:
+            loader._iterator._shutdown_workers()
+        ended.length = self.indices.length if self.indices else None
+        emit(ended)
+
+    def _loader(self, order: dict[str, Any]) -> Any:
+        """Return a plain DataLoader that differs from the script's in the order's settings alone."""
+        own, options = self.observer.loader, dict(order["settings"])
+        method = options.pop("start_method")
+        if options["num_workers"]:
+            options["multiprocessing_context"] = method or own.multiprocessing_context
+            options["timeout"] = own.timeout or order["timeout_s"]
+        else:
+            del options["prefetch_factor"]
+        if self.indices is None:
+            options.update(batch_size=own.batch_size, drop_last=own.drop_last)
+        elif own.batch_sampler is None:
+            options.update(batch_size=None, sampler=self.indices)
+        else:
+            options["batch_sampler"] = self.indices
+        if not getattr(own, "in_order", True):
+            options["in_order"] = False
+        loader = sys.modules["torch.utils.data"].DataLoader(
+            own.dataset, collate_fn=own.collate_fn, worker_init_fn=own.worker_init_fn, **options
+        )
+        loader._labkit_trial = order["number"]
+        register.lines_of(loader)[:] = self.observer.lines
+        return loader
+
+    def _read(self, loader: Any, order: dict[str, Any], digests: list[str | None]) -> bool:
+        """Read one pass, or the order's number of batches. Return whether the pass came to its end."""
+        iterator = iter(loader)
+        epoch, burst = iterator._labkit_epoch, self.step.burst
+        try:
+            if not epoch.number:
+                with_a_batch = getattr(iterator, "_workers", [])[
+                    : getattr(iterator, "_send_idx", 0)
+                ]
+                _wait_until_begun(with_a_batch, order["timeout_s"])
+            if burst > 1:
+                wait_until_idle(epoch.workers)  # Each later burst finds the queues filled too.
+            with_step = order["with_step"] and self.step.wall_s > steps.NO_STEP_S / 10
+            look_at, late = 0.0, clock() + order["at_most_s"]
+            for count, batch in enumerate(iterator, 1):
+                if count <= COMPARED:
+                    digests.append(survey.fingerprint(batch))
+                if count % burst == 0 and with_step:
+                    self.step(batch)
+                if count == order["batches"]:
+                    return False
+                if (now := clock()) > look_at:
+                    look_at = now + 0.05
+                    if (now > late and count >= order["at_least"]) or orders.read().get("stop"):
+                        return False
+            return True
+        finally:
+            epoch.end(measure=False)
+            epoch.measure()
+            if epoch.workers and not loader.persistent_workers:
+                iterator._shutdown_workers()
+
+
+def _batch_of(worker: int) -> events.Batch | None:
+    return progress.batch_in(progress.table()[progress.slot_of(worker)], worker)
+
+
+def _wait_until_begun(workers: list[Any], timeout_s: float) -> None:
+    """Wait until every worker reads. Until then, imports take the cores and the pace says nothing."""
+    deadline = clock() + timeout_s
+    busy = [one for one in workers if hasattr(one, "pid")]
+    while clock() < deadline and any(one.is_alive() and not _batch_of(one.pid) for one in busy):
+        time.sleep(0.002)
+
+
+def wait_until_idle(workers: list[int]) -> None:
+    idle, deadline = 0, clock() + 30
+    while workers and idle < 3 and clock() < deadline:
+        batches = filter(None, map(_batch_of, workers))
+        idle = 0 if any(batch["reading"] for batch in batches) else idle + 1
+        time.sleep(0.003)

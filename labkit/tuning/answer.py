@@ -1,0 +1,245 @@
+"""What `tune` returns: the settings, their gain, what would gain more, and all that as text."""
+
+import math
+import os
+import shlex
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from labkit.analysis.findings.bottleneck import slow_lines
+from labkit.analysis.findings.evidence import grouped
+from labkit.analysis.labels import duration, number
+from labkit.analysis.results import Results
+from labkit.probe import own_job
+from labkit.text import counted, listed
+from labkit.tuning import picture, safety, terms
+from labkit.tuning.search import CLOSE, WORTH_A_CHANGE, Search
+from labkit.tuning.trial import Settings
+from labkit.views import html
+
+
+@dataclass(repr=False)
+class Tuning:
+    search: Search
+    given: list[str] | str | None
+    """The user's command, as they gave it."""
+    limit: str
+    """Where the memory limit comes from."""
+    seconds: float
+    unfinished: str | None
+    new_files: list[Path]
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """Keyword arguments that are safe to paste into the DataLoader."""
+        return self._arguments(self.search.choice(pasted=True))
+
+    @property
+    def command(self) -> list[str] | str | None:
+        """The user's command with the answer in it, if that is where the settings come from."""
+        if self.given is None:
+            return None
+        held, answer = self.search.held, self._arguments(self.search.choice())
+        changes = {name: v for name, v in answer.items() if v != held.settings.get(name, ...)}
+        words = shlex.split(self.given) if isinstance(self.given, str) else self.given
+        changed = terms.command_with(words, held, changes)
+        return shlex.join(changed) if changed and isinstance(self.given, str) else changed
+
+    @property
+    def gain(self) -> float:
+        """Samples per second with the answer, over those with today's settings."""
+        return self.rate(self.search.choice()) / self.rate(self.search.today)
+
+    @property
+    def gain_range(self) -> tuple[float, float]:
+        """As wide as the repeats of the two trials disagree, and at least 3% each way."""
+        pair = {self.search.choice(), self.search.today}
+        spread = max(1 - CLOSE, math.hypot(*map(self._spread, pair))) if len(pair) == 2 else 0
+        return self.gain / (1 + spread), self.gain * (1 + spread)
+
+    @property
+    def ceiling(self) -> float:
+        """Samples per second if the script never waited."""
+        trial = self.search.latest(self.search.choice())
+        return (trial.measures.samples_per_s or 0) * trial.period_s / self.search.step_s
+
+    @property
+    def further(self) -> pd.DataFrame:
+        """What gains more than the answer, but needs a change or a check first."""
+        search, rows = self.search, []
+        needs = {one: set(search.conditions(one)) for one in search.usable()}
+        for alike in grouped(filter(needs.get, needs), lambda one: frozenset(needs[one])):
+            settings = search.cheapest(alike)
+            easier = [self.rate(one) for one in needs if needs[one] < needs[settings]]
+            if self.rate(settings) > WORTH_A_CHANGE * max(easier, default=0):
+                gain = self.rate(settings) / self.rate(search.today)
+                rows.append(
+                    (self._arguments(settings), gain, " ".join(search.conditions(settings)))
+                )
+        if not search.can_fork and safety.MAIN_GUARD in search.conditions(Settings(1)):
+            condition = safety.MAIN_GUARD.partition(" This was")[0] + " Then tune again."
+            rows.append(({"num_workers": 1}, math.nan, condition))
+        table = pd.DataFrame(rows, columns=["settings", "gain", "condition"]).astype(
+            {"gain": float}
+        )
+        return table.sort_values("gain", ascending=False, ignore_index=True)
+
+    @property
+    def results(self) -> Results:
+        """The trials, each an ordinary run."""
+        return Results(trial.run for trial in self.search.trials)
+
+    def rate(self, settings: Settings) -> float:
+        """Return samples per second. A first trial may have been lucky, so repeats count in its place."""
+        again = [t.rate for t in self.search.of(settings) if t.confirms and not t.failure]
+        return statistics.mean(again) if again else self.search.rate(settings)
+
+    def draw(self, ax: Axes | None = None) -> Axes:
+        return picture.draw(self.search, self.rate, self.ceiling, ax)
+
+    def _spread(self, settings: Settings) -> float:
+        rates = [trial.rate for trial in self.search.of(settings) if not trial.failure]
+        return max(abs(rate / self.rate(settings) - 1) for rate in rates)
+
+    def _arguments(self, settings: Settings) -> dict[str, Any]:
+        """Return settings as a DataLoader takes them. A default is left out, unless today's differs."""
+        held, usual = self.search.held, Settings._field_defaults
+        found = {k: v for k, v in settings._asdict().items() if k in held.settings}
+        found = {k: v for k, v in found.items() if {v, held.settings[k]} != {usual.get(k)}}
+        if settings.start_method and safety.FORK in self.search.conditions(settings):
+            found["multiprocessing_context"] = settings.start_method
+        if not settings.num_workers and held.settings["num_workers"]:  # torch refuses these then.
+            found |= held.without_workers
+            if "prefetch_factor" in found or terms.is_named(held, "prefetch_factor"):
+                found["prefetch_factor"] = None
+        return found
+
+    def __repr__(self) -> str:
+        return self.text(show_command=True)
+
+    def text(self, show_command: bool) -> str:
+        table = self._table().to_string(index=False)
+        parts = [self._answer(show_command), " ".join(self._evidence()), *self._further(), table]
+        return "\n\n".join([*parts, "\n".join(self._remarks())])
+
+    def _repr_html_(self) -> str:
+        return html.render(
+            "tuning",
+            answer=self._answer(show_command=True),
+            evidence=" ".join(self._evidence()),
+            further=list(self._further()),
+            table=self._table(),
+            remarks=list(self._remarks()),
+            pictures=[html.picture(Tuning.draw, self)],
+        )
+
+    def _answer(self, show_command: bool) -> str:
+        search, command = self.search, self.command
+        choice, where = search.choice(), "".join(search.held.lines[:1])
+        lead = f"Best so far ({self.unfinished}). " if self.unfinished else ""
+        if choice == search.today:
+            unless = ", unless you make a change from below" if len(self.further) else ""
+            return f"{lead}Keep what you have{unless}: `{choice}`."
+        if command and show_command:
+            return f"{lead}Run: `{command if isinstance(command, str) else shlex.join(command)}`"
+        if choice != search.choice(pasted=True):
+            return f"{lead}Set `{search.computed_from}` to {choice.num_workers}, where it gets its value."
+        loader = (
+            f"the DataLoader at {where}"
+            if where and not own_job.is_place(where)
+            else "the DataLoader"
+        )
+        return f"{lead}Give {loader} these settings: `{_written(self.best)}`"
+
+    def _evidence(self) -> Iterator[str]:
+        search, (low, high) = self.search, self.gain_range
+        choice, today = search.choice(), search.today
+        if choice == today:
+            yield f"It gave {self.rate(today):,.0f} samples a second."
+        else:
+            yield (
+                f"That is {self.gain:.2f} times today's speed (likely {low:.2f} to {high:.2f}): "
+                f"{self.rate(choice):,.0f} samples a second against {self.rate(today):,.0f}, "
+                "measured with an imitated step."
+            )
+            yield from search.conditions(choice, pasted=True)
+        if memory := search.memory_mib(choice):
+            change = f", against {search.memory_mib(today):,.0f} today" if choice != today else ""
+            over = (
+                "Nothing that was tried fits the limit of"
+                if memory > search.limit_mib
+                else "The limit is"
+            )
+            yield f"With full queues the job takes {memory:,.0f} MiB{change}."
+            yield f"{over} {search.limit_mib:,.0f} MiB ({self.limit})."
+        trial, waiting = search.latest(choice), 1 - self.rate(choice) / self.ceiling
+        if waiting > 0.15 and search.step_s > 0.001 and not self.unfinished:
+            yield f"Training still loses {waiting:.0%} of its time to the loader."
+            if choice.num_workers and search.cores_are_full(trial):
+                yield f"More workers will not help: the job keeps its {counted(search.cores, 'core')} busy."
+            yield slow_lines(trial.lines)
+
+    def _further(self) -> Iterator[str]:
+        for settings, gain, condition in self.further.itertuples(index=False):
+            speed = (
+                "could not be measured"
+                if math.isnan(gain)
+                else f"gave {gain:.2f} times today's speed"
+            )
+            yield f"`{_written(settings)}` {speed}, but has a condition. {condition}"
+
+    def _table(self) -> pd.DataFrame:
+        search, rows = self.search, []
+        for trial in search.trials:
+            roles = {
+                "today": trial.settings == search.today,
+                "chosen": trial.settings == search.choice(),
+                "has a condition": bool(search.conditions(trial.settings)),
+                "over the limit": (trial.memory_mib or 0) > search.limit_mib,
+            }
+            role = ", ".join(name for name, holds in roles.items() if holds)
+            name = f"{trial.settings} (again)" if trial.confirms else str(trial.settings)
+            figures = (
+                (None, None, "failed") if trial.failure else (trial.rate, trial.memory_mib, role)
+            )
+            rows.append((name, *figures))
+        return pd.DataFrame(rows, columns=["settings", "samples/s", "MiB", ""], dtype=object).map(
+            number
+        )
+
+    def _remarks(self) -> Iterator[str]:
+        search, held = self.search, self.search.held
+        choice, first = search.choice(), search.trials[0]
+        yield from (f"With {one.settings}: {one.failure}" for one in search.trials if one.failure)
+        if self.new_files:
+            yield new_files_text(self.new_files)
+        if choice.num_workers != search.today.num_workers:
+            order = " A stream is shared out by worker, so its order changes too."
+            text = "Workers are seeded by their number, so the dataset's random draws will change."
+            yield text + (order if first.loaders[0].stream else "")
+        if self.results.summary["busy"].any():
+            yield "The machine was busy with other work. Tune again when it is quiet."
+        if not held.trains and not own_job.is_place("".join(held.lines[:1])):
+            yield "No model was seen to train on this loader. For another, use --loader-at."
+        if not held.on_gpu:
+            yield "pin_memory was left as it is, since the job used no GPU."
+        yield (
+            f"A step takes {duration(search.step_s)} for each batch. {counted(len(search.trials), 'trial')} "
+            f"took {self.seconds:,.0f} s. The choice is the cheapest within {1 - CLOSE:.0%} of the fastest."
+        )
+
+
+def _written(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+
+
+def new_files_text(paths: list[Path]) -> str:
+    names = [str(path).removeprefix(f"{Path.cwd()}{os.sep}") for path in paths]
+    names[20:] = [f"{len(names) - 20:,} more"] if names[20:] else []
+    return f"The script made {listed(names)}. Remove what a real run should not find."

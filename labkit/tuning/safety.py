@@ -1,0 +1,166 @@
+"""Which numbers of workers would change the data, as the trials show it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from labkit.analysis.findings import CHECKS
+from labkit.analysis.findings.evidence import grouped
+from labkit.analysis.tables.rows import Reader
+from labkit.probe import events
+from labkit.tuning.trial import Trial
+
+PERSISTENT = (
+    "Persistent workers never see a later change to the dataset, and a second iter(loader) in "
+    "mid-epoch restarts the first. Check that the script does neither."
+)
+FORK = (
+    'multiprocessing_context="fork" needs workers that use no CUDA, and no thread of the script '
+    "that holds a lock as they start."
+)
+MAIN_GUARD = (
+    'Put the training under `if __name__ == "__main__":`, or each worker runs it again. '
+    "This was measured with forked workers, which start sooner."
+)
+SPLIT = (
+    "Split the stream between workers with torch.utils.data.get_worker_info(), or each of them gives "
+    "all of it. The gain holds if a worker skips the others' samples without reading them."
+)
+UNPROVEN = (
+    "Check that each worker reads its own share of the stream. It draws random numbers, and an epoch "
+    "was too long to count."
+)
+COMPUTED = (
+    "The script computes each worker's share of an epoch from `{}`, so change that value itself."
+)
+
+
+class Hazard(NamedTuple):
+    """Outside its `safe` numbers of workers, a setting needs this condition."""
+
+    condition: str
+    safe: range
+    met_by_the_answer: bool = False
+
+
+def from_the_script(held: events.Held) -> Iterator[Hazard]:
+    """Yield what is known before any trial."""
+    workers = held.settings["num_workers"]
+    if held.start_method != "fork" and not held.guarded:
+        yield Hazard(MAIN_GUARD, range(1))
+    for path in held.changed[:1] if not workers else ():
+        text = f"Check that nothing depends on {path}, which changes. Each worker has a copy of it."
+        yield Hazard(text, range(1))
+    for path in held.closable[:1] if held.start_method == "fork" and workers < 2 else ():
+        yield Hazard(_open_in_worker(path), range(workers + 1))
+
+
+def _open_in_worker(what: str) -> str:
+    return f"Open {what} in each worker, on first use, or forked workers share it."
+
+
+def from_trials(
+    held: events.Held, trials: list[Trial], computed_from: str | None
+) -> Iterator[Hazard]:
+    """Yield what the trials have shown. The first of them has the script's own settings."""
+    today = held.settings["num_workers"]
+    for trial in trials:
+        workers = trial.settings.num_workers
+        shared = list(_shared(trial, today)) if workers > today else []
+        yield from shared
+        if workers != today and not trial.failure:
+            if trial.loaders[0].stream:
+                yield from _stream(held, trial, trials, computed_from)
+            elif not shared and _differs(held, trials[0], trial):
+                text = "Find out why the same indices gave other samples with these workers."
+                yield Hazard(text, range(workers) if workers > today else range(workers + 1, 999))
+    yield from _repeated_draws(trials, today)
+
+
+def _shared(trial: Trial, today: int) -> Iterator[Hazard]:
+    evidence, alone = trial.evidence, range(max(1, today) + 1)
+    codes = ("shared-file-offset", "shared-connection")
+    found = [
+        one for code in codes for one in CHECKS[code].run(evidence) if one.severity == "problem"
+    ]
+    if found:
+        yield Hazard(_open_in_worker(str(found[0].where)), alone)
+    elif any(spot.kind == "descriptor" for spot in evidence.trace.all(events.BlindSpot)):
+        yield Hazard(_open_in_worker("the file that the dataset reads"), alone)
+    for one in CHECKS["cuda-in-worker"].run(evidence):
+        yield Hazard(f"Keep CUDA out of the workers (see {one.where}).", range(today + 1))
+
+
+def _differs(held: events.Held, baseline: Trial, trial: Trial) -> bool:
+    """Return whether a batch that the script and its own settings agreed on came out otherwise."""
+    script, again, now = held.digests, *(_digests(one, held.pid) for one in (baseline, trial))
+    return any(a == b != c for a, b, c in zip(script, again, now, strict=False))
+
+
+def _digests(trial: Trial, pid: int) -> list[str | None]:
+    return next((end.digests for end in trial.ends if end.pid == pid), [])
+
+
+def _repeated_draws(trials: list[Trial], today: int) -> Iterator[Hazard]:
+    """Each trial's workers stand for one epoch's, so no two of them may start a generator alike."""
+    starts: Counter[tuple[int | None, str, str | None]] = Counter()
+    for trial in trials:
+        for reader in trial.evidence.all(Reader):
+            shuffles_alike = trial.loaders[0].stream and reader.reorders and today
+            if reader.role == "worker" and not reader.reseeds and not shuffles_alike:
+                starts.update((reader.rank, p, t[0]) for p, t in (reader.generators or {}).items())
+    repeated = [path for (_, path, _), count in starts.items() if count > 1]
+    for trial in trials:
+        found = CHECKS["repeated-randomness"].run(trial.evidence)
+        repeated += [str(one.where) for one in found if one.severity == "problem"]
+    for path in repeated[:1]:
+        seed = "torch.utils.data.get_worker_info().seed % 2**32"
+        text = f"Seed {path} in each worker with {seed}, or they repeat the same draws."
+        yield Hazard(text, range(today + 1))
+
+
+def _stream(
+    held: events.Held, trial: Trial, trials: list[Trial], computed_from: str | None
+) -> Iterator[Hazard]:
+    """A stream is safe if its workers ask for their shares, keep apart, and add up to the same."""
+    today, workers = held.settings["num_workers"], trial.settings.num_workers
+    if max(today, workers) < 2:
+        return
+    safe = range(2) if today < 2 else range(today, today + 1)
+    several = trial if workers > 1 else trials[0]
+    asked = {one.attribute: one for one in several.evidence.trace.all(events.AskedWorkerInfo)}
+    readers = several.evidence.all(Reader)
+    counts = [epoch_samples(trials, count) for count in (today, workers)]
+    random = several.loaders[0].may_be_random or any(reader.generators for reader in readers)
+    if "id" not in asked or _overlap(readers):
+        yield Hazard(SPLIT, safe)
+    elif computed_from:
+        yield Hazard(COMPUTED.format(computed_from), safe, met_by_the_answer=True)
+    elif all(counts):
+        if counts[0] != counts[1]:
+            yield Hazard("Make the length of an epoch independent of the number of workers.", safe)
+    elif "num_workers" not in asked:
+        yield Hazard(SPLIT, safe)
+    elif held.uneven_stream:
+        yield Hazard(f"Check the length of an epoch: {held.uneven_stream}.", safe)
+    elif random and not asked["num_workers"].by_library:
+        yield Hazard(UNPROVEN, safe)
+
+
+def epoch_samples(trials: list[Trial], workers: int) -> int | None:
+    """Return the samples of all ranks in an epoch with so many workers, if a trial read one whole."""
+    for trial in trials:
+        own = {epoch.pid: epoch.samples for epoch in trial.whole_epochs}
+        if trial.settings.num_workers == workers and len(own) == trial.ranks:
+            return sum(own.values())
+    return None
+
+
+def _overlap(readers: list[Reader]) -> bool:
+    """Return whether two workers of a rank gave the same samples, which neither repeats by itself."""
+    for own in grouped(readers, lambda reader: (reader.rank, reader.epoch)):
+        marks = [reader.fingerprints for reader in own]
+        varied = [one for one in marks if len(set(one) - {None}) >= 0.98 * len(one)]
+        if sum(len(set(one)) for one in varied) > len(set().union(*varied)) + 1:
+            return True
+    return False

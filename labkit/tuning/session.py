@@ -1,0 +1,231 @@
+"""Leads a running job through a tuning: waits until its ranks are held, and orders each trial."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from labkit import host
+from labkit.host import machine
+from labkit.host.files import write_text
+from labkit.host.tree import GONE
+from labkit.launch import limits
+from labkit.launch.recorder import Recorder
+from labkit.probe import events
+from labkit.probe.tuning.orders import ORDERS
+from labkit.records.run import typed
+from labkit.tuning import terms
+from labkit.tuning.search import Plan, Search
+from labkit.tuning.trial import Trial, cut_out
+
+E = TypeVar("E", bound=events.Event)
+Waiting = Generator[None, None, Any]  # It yields whenever it has to wait for the job.
+GATHER_S = 30  # After this long, the ranks that are held go on without the others.
+UNFOLLOWED_S = 3
+ROUNDS = 5  # A trial has at least this many batches for each worker.
+COUNT_S = 3  # An epoch of a stream is counted if it can be read in this time.
+
+
+@dataclass
+class Session:
+    limit_mib: float
+    deadline: float
+    grace_s: float
+    is_interrupted: Callable[[], bool]
+    tell: Callable[[str], None]
+    search: Search | None = None
+    refusal: str | None = None
+    unfinished: str | None = "the job ended"
+    seen: list[events.Event] = field(default_factory=list)
+    """The job's events about tuning."""
+
+    def __post_init__(self) -> None:
+        self._work, self._read, self._stopping = self._tune(), 0, False
+        self._order: dict[str, Any] = {"round": 0, "number": 0}
+
+    def steer(self, recorder: Recorder) -> bool:
+        """Do what can be done now, and return whether the job is to be ended."""
+        self.recorder = recorder
+        kinds = (
+            events.Seen,
+            events.Held,
+            events.TrialEnded,
+            events.OwnIterator,
+            events.JoinedGroup,
+        )
+        for record in recorder.run.events[self._read :]:
+            if (kind := events.KINDS.get(record["event"])) in kinds:
+                self.seen.append(typed(record, kind, recorder.run.id))
+        self._read = len(recorder.run.events)
+        if not self._stopping and (why := self._why_stop()):
+            self._work, self.unfinished, self._stopping = self._stop(), why, True
+        try:
+            next(self._work)
+        except StopIteration:
+            return True
+        return False
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.seen if isinstance(event, kind)]
+
+    def _why_stop(self) -> str | None:
+        if self.is_interrupted():
+            return "it was interrupted"
+        return (
+            "its time was up"
+            if time.time() > self.deadline
+            else self.recorder.run.meta.get("incomplete")
+        )
+
+    def _send(self, **order: Any) -> Waiting:
+        self._order |= order
+        while True:
+            with contextlib.suppress(OSError):  # Windows refuses while a rank reads the file.
+                return write_text(self.recorder.scratch / ORDERS, json.dumps(self._order))
+            yield
+
+    def _stop(self) -> Waiting:
+        """Give the script, or a trial, the grace to come to a point where it writes nothing."""
+        until = time.time() + self.grace_s
+        if "incomplete" in self.recorder.run.meta:
+            return
+        yield from self._send(stop=True)
+        readers = {seen.pid for seen in self.all(events.Seen) if seen.wanted}
+        while time.time() < until:
+            if self.search and self._ends() or not self.search and readers <= self._held().keys():
+                return
+            yield
+
+    def _held(self) -> dict[int, events.Held]:
+        return {one.pid: one for one in self.all(events.Held) if one.round == self._order["round"]}
+
+    def _ends(self) -> list[events.TrialEnded]:
+        """Return each rank's end of the present trial, once all have come."""
+        ends = [end for end in self.all(events.TrialEnded) if end.number == self._order["number"]]
+        first = {end.pid: end for end in reversed(ends)}
+        return list(first.values()) if first.keys() >= self.ranks else []
+
+    def _tune(self) -> Waiting:
+        held = yield from self._gather()
+        steps = [one.step for one in held if one.step]
+        if not steps:
+            return
+        self.ranks, self.launch_s = (
+            {one.pid for one in held},
+            time.time() - self.recorder.run.meta["began"],
+        )
+        first = min(held, key=lambda one: one.pid)
+        self.search = Search(
+            first,
+            step=min(steps, key=lambda step: step["wall_s"]),  # The others' include waiting for it.
+            cores=host.system.cores(),
+            limit_mib=self.limit_mib,
+            shared_mib=host.system.free_shared_memory_mib(),
+            can_fork=host.system.can_warm,
+            computed_from=terms.divided_by(first),
+        )
+        for plan in self.search.plans():
+            self.tell(f"Trial {self._order['number'] + 1}: {plan.purpose} {plan.settings} ...")
+            trial = yield from self._trial(self.search, plan)
+            self.search.add(trial, plan.purpose)
+            if trial.failure or plan.purpose != "counting":
+                self.tell(f"  {trial.failure or f'{trial.rate:,.0f} samples a second'}")
+        self.unfinished = None
+
+    def _gather(self) -> Waiting:
+        """Wait until every rank that reads the loader is held, and return what they say of it.
+
+        A rank that is a step ahead waits for a held one in a collective. So until all are there,
+        those that are held are let go for one batch at a time.
+        """
+        while not self._held():
+            if refusal := self._why_refuse():
+                self.refusal = refusal
+                return []
+            yield
+        key, give_up = self.all(events.Held)[0].key, time.time() + GATHER_S
+        while True:
+            held = self._held()
+            if held.keys() >= {seen.pid for seen in self.all(events.Seen) if seen.key == key}:
+                return list(held.values())
+            if held and time.time() > give_up:
+                return list(held.values())
+            if any(time.time() > one.t + 0.3 + 2 * one.period_s for one in held.values()):
+                yield from self._send(round=self._order["round"] + 1)
+            yield
+
+    def _why_refuse(self) -> str | None:
+        for group in self.all(events.JoinedGroup):
+            if group.environment.get("LOCAL_WORLD_SIZE", str(group.world_size)) != str(
+                group.world_size
+            ):
+                return "The job spans several nodes. Tune it on one, since the settings count per rank."
+        latest = {(one.pid, *one.lines): one for one in self.all(events.OwnIterator)}
+        for one in (
+            latest.values() if not any(seen.wanted for seen in self.all(events.Seen)) else ()
+        ):
+            if not one.followed and time.time() > one.t + UNFOLLOWED_S:
+                where = "".join(f" at {line}" for line in one.lines[:1])
+                return f"The {one.kind}{where} cannot be tuned: it reads without torch's iterators."
+        return None
+
+    def _trial(self, search: Search, plan: Plan) -> Waiting:
+        """Run one trial. A job that is slow to start is a large one, and worth a longer look."""
+        settings, again = plan.settings, plan.purpose == "measuring again"
+        seconds = min(10, max(1, self.launch_s / 8)) * (1.5 if again else 1)
+        period_s, length = search.held.period_s, None
+        for known in [trial for trial in search.trials if not trial.failure][-1:]:
+            length = known.length
+            period_s = max(search.step_s, known.read_s / (settings.num_workers or 1), 1e-5)
+        unit = math.lcm(settings.num_workers or 1, search.step["burst"])
+        unit = unit if unit < 200 else search.step["burst"]
+        at_least = max(ROUNDS * (settings.num_workers or 1), 2 * search.step["burst"])
+        batches: int | None = unit * math.ceil(max(at_least, seconds / period_s) / unit)
+        at_most_s = 1.5 * seconds
+        if batches and search.step["burst"] > 1:  # The last step is timed by the batch after it.
+            batches, at_least = batches + 1, batches + 1
+        if length and length < 2 * max(
+            at_least, seconds / period_s
+        ):  # Short epochs are timed whole.
+            batches, at_least = None, length + 1
+        if plan.purpose == "counting":
+            batches, at_least, seconds = None, 0, 0
+            at_most_s = COUNT_S * (
+                search.counts[0].settings.num_workers + 1 if search.counts else 1
+            )
+        slowest_s = max((trial.measures.first_batch_s or 0 for trial in search.trials), default=0)
+        yield from self._send(
+            number=self._order["number"] + 1,
+            settings=settings._asdict(),
+            step=search.step,
+            with_step=plan.purpose != "counting",
+            batches=batches,
+            at_least=at_least,
+            seconds=seconds,
+            at_most_s=at_most_s,
+            passes=2 if settings.persistent_workers else 1,
+            timeout_s=15 + self.launch_s + 3 * slowest_s * settings.num_workers,
+        )
+        began, outgrown = time.time(), None
+        while not (ends := self._ends()):
+            if settings != search.today:
+                outgrown = outgrown or self._end_if_outgrown(began)
+            yield
+        ends[0].failure = outgrown or ends[0].failure
+        return Trial(settings, cut_out(self.recorder.run, settings, ends, int(again)), ends)
+
+    def _end_if_outgrown(self, began: float) -> str | None:
+        """Kill a trial's workers before the system has to. Only memory that it cannot take back counts."""
+        sample = self.recorder.run.memory[-1]
+        private = [anonymous or 0 for _, _, _, anonymous in sample["processes"].values()]
+        taken = sum(private) + sample.get("queued", 0) if sample["t"] > began else 0
+        if taken <= self.limit_mib and machine.free_memory()[0] > limits.RESERVE_MIB:
+            return None
+        for record in self.recorder.run.events:
+            if record["event"] == events.WorkerStarted.NAME and record["t"] > began:
+                with contextlib.suppress(KeyError, *GONE):
+                    self.recorder.family[record["worker_pid"]].kill()
+        return f"It outgrew the limit of {self.limit_mib:,.0f} MiB."

@@ -1,0 +1,196 @@
+"""`tune`: starts a job once, holds it inside `next(loader)`, and tries other settings beside it."""
+
+import contextlib
+import dataclasses
+import inspect
+import math
+import numbers
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from labkit import plot
+from labkit.analysis.results import Results, load
+from labkit.analysis.tables import errors
+from labkit.analysis.tables.trace import Trace
+from labkit.api import steps, watch
+from labkit.errors import AlreadyExists, InvalidType, InvalidValue, LaunchError, warn
+from labkit.host import machine
+from labkit.host.files import StrPath, make_folder, write_bytes, write_text
+from labkit.launch import command, limits
+from labkit.launch.supervise import Control, Job, supervise
+from labkit.launch.undo import undo
+from labkit.probe import events
+from labkit.records.run import Run
+from labkit.tuning.answer import Tuning, new_files_text
+from labkit.tuning.session import Session
+
+DEFAULT_SECONDS = 900
+FOR_REAL = (
+    "Your command will run for real for a few steps. It is then held for the trials, and killed. Files "
+    "that it changes are put back, and new ones are listed. labkit cannot undo what goes to a server, "
+    "such as a tracking server or a remote database, or what other programs and unknown native code "
+    "write. Ctrl-C gives the best so far."
+)
+
+
+def tune(
+    target: "Sequence[StrPath] | str | steps.Subject",
+    *,
+    step: float | Callable[[Any], Any] | None = None,
+    memory_mib: float | None = None,
+    seconds: float | None = None,
+    out: StrPath | None = None,
+    loader_at: str | None = None,
+    grace: float = 30,
+    progress: bool = True,
+    control: Control | None = None,
+) -> Tuning:
+    """Find the cheapest safe settings within 3% of the fastest, for a command, loader or experiment.
+
+    A loader needs `step`: the seconds that a step takes, or a function of a batch. After `seconds`
+    (900) or an interrupt, the answer is the best so far. `loader_at` is a place such as "train.py:40".
+    """
+    for name, value in (("memory_mib", memory_mib), ("seconds", seconds)):
+        if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
+            raise InvalidValue(f"{name}={value!r} is not valid. Use a number above 0.")
+    limit_mib, limit = _limit(memory_mib)
+    began, own = time.time(), control or Control()
+    with _job(target, step, grace) as job:
+        folder = None if out is None else _folder(out)
+        session = Session(
+            limit_mib,
+            deadline=time.time() + (seconds or DEFAULT_SECONDS),
+            grace_s=grace,
+            is_interrupted=lambda: own.interrupted or own.asked_to_stop or own.cancel.is_set(),
+            tell=warn if progress else lambda _: None,
+        )
+        given: list[str] | str | None = None
+        if job.purpose["mode"] == "watch":
+            warn(FOR_REAL)
+            words = target if isinstance(target, Sequence) else [target]
+            given = target if isinstance(target, str) else list(map(str, words))
+        run, new_files = _run(job, session, loader_at if given else "", own)
+    search = session.search
+    if search is None or not search.trials or search.trials[0].failure:
+        files = f"\n{new_files_text(new_files)}" if new_files else ""
+        raise LaunchError(_why_nothing(session, run, loader_at) + files)
+    for trial in search.trials if "other_load_cores" in run.meta else ():
+        trial.run.meta["other_load_cores"] = run.meta["other_load_cores"]
+    failed = session.unfinished and run.meta["status"] == "failed"
+    unfinished = "the job failed during a trial" if failed else session.unfinished
+    tuning = Tuning(search, given, limit, time.time() - began, unfinished, new_files)
+    if folder is not None:
+        _save(tuning, folder)
+    return tuning
+
+
+def _run(
+    job: Job, session: Session, loader_at: str | None, control: Control
+) -> tuple[Run, list[Path]]:
+    """Run the job under the session, put its files back, and return the run and the new files."""
+    copies = Path(tempfile.mkdtemp(prefix="labkit-copies-")).resolve()
+
+    def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
+        argv, variables = job.prepare(scratch)
+        return argv, {
+            **variables,
+            "LABKIT_TUNE": str(copies),
+            "LABKIT_TUNE_LOADER": loader_at or "",
+        }
+
+    steered = dataclasses.replace(job, prepare=prepare, steer=session.steer, undo=copies, grace_s=0)
+    sys.stdout.flush()
+    try:
+        run = supervise(steered, None, control)
+    finally:
+        undone = undo(copies)  # The keeper has done it, unless that was killed.
+        for failure in undone.failures:
+            warn(f"This could not be put back: {failure}")
+        if not undone.failures:
+            shutil.rmtree(copies)
+    return run, undone.new
+
+
+def _limit(given: float | None) -> tuple[float, str]:
+    if given is not None:
+        return given, "as you set it"
+    allowed = machine.memory_limit()
+    return min([limits.budget(), *([allowed] if allowed else [])])
+
+
+@contextlib.contextmanager
+def _job(target: Any, step: Any, grace: float) -> Iterator[Job]:
+    if isinstance(target, str | Sequence | Path):
+        if step is not None:
+            raise InvalidType(
+                "step= is for a DataLoader. A script has its own steps: leave it out."
+            )
+        yield watch.job_for([target] if isinstance(target, Path) else target, None, grace)
+        return
+    if inspect.isfunction(step):
+        try:
+            inspect.signature(step).bind(None)
+        except TypeError:
+            raise InvalidType(
+                f"{step.__name__} is called with one argument, the batch. Unpack that inside it."
+            ) from None
+    with steps.subject(target, step if callable(step) else None) as experiment:
+        if step is None and experiment.has_own_loader:
+            raise InvalidType(
+                "How many workers a loader needs depends on how long a training step takes. Add "
+                "step=0.05 for that many seconds, or give a function that takes a batch."
+            )
+        if step is not None and not callable(step):
+            if not (isinstance(step, numbers.Real) and 0 <= float(step) < math.inf):
+                raise InvalidValue(
+                    f"step={step!r} is not valid. Use seconds from 0, or a function."
+                )
+            experiment = experiment.replace(sleep_s=step)
+        elif step is not None and not experiment.has_own_loader:
+            raise InvalidType("Only a DataLoader takes a function as step=. Give seconds instead.")
+        endless = experiment.replace(epochs=10**9, read_s=0)
+        limits.check(endless)
+        yield dataclasses.replace(command.job_for(endless), timeout_s=None, readers=None)
+
+
+def _why_nothing(session: Session, run: Run, loader_at: str | None) -> str:
+    seen = session.all(events.Seen)
+    if session.refusal:
+        return session.refusal
+    if session.search and session.search.trials:
+        failure = session.search.trials[0].failure
+        return f"The loader cannot be tuned, since a second one with its own settings failed: {failure}"
+    if run.meta["status"] == "failed":
+        return f"The job failed before its loader could be timed.\n{errors.failure(Trace(run))}"
+    places = ", ".join(dict.fromkeys(one.where for one in seen if one.wanted or loader_at))
+    if loader_at and seen and not any(one.wanted for one in seen):
+        return f"No loader at {loader_at} was read. There are loaders at {places}."
+    state = f"the loader at {places} had given too few batches to be timed"
+    state = state if places else "no torch DataLoader had been read with gradients on"
+    return f"Nothing was tuned: when {session.unfinished}, {state}. `labkit watch` shows what the job does."
+
+
+def _folder(out: StrPath) -> Path:
+    folder = Path(out).expanduser().absolute()
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / "tuning.txt").exists()):
+        raise AlreadyExists(f"{out} holds other files. Give a new folder for the tuning.")
+    make_folder(folder)
+    return folder
+
+
+def _save(tuning: Tuning, folder: Path) -> None:
+    """Earlier tunings stay in the text and the table. The command's arguments are not stored."""
+    text, table = folder / "tuning.txt", folder / "summary.csv"
+    try:
+        make_folder(folder)
+        earlier = text.read_text(encoding="utf-8") + "\n\n" if text.exists() else ""
+        write_text(text, f"{earlier}{tuning.text(show_command=False)}\n")
+        ((load(table) if table.exists() else Results()) + tuning.results).to_csv(table)
+        write_bytes(folder / "tuning.png", plot.png(plot.tuning, tuning))
+    except (OSError, ValueError) as error:
+        warn(f"The tuning could not be saved in {folder}: {error}")

@@ -1,6 +1,7 @@
 """Healthy and faulty jobs on the real frameworks. Each is skipped unless it is installed."""
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
@@ -75,7 +76,15 @@ def step(batch):
     time.sleep(0.02)
     return layer(batch).mean() * 0
 
-if sys.argv[1] == "accelerate":
+if sys.argv[1] == "torchdata":
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    for batch in StatefulDataLoader(Slow(), 2):
+        step(batch).backward()
+elif sys.argv[1] == "monai":
+    from monai.data import ThreadDataLoader
+    for batch in ThreadDataLoader(Slow(), batch_size=2):
+        step(batch).backward()
+elif sys.argv[1] == "accelerate":
     import accelerate
     for batch in accelerate.Accelerator(cpu=True).prepare(loader):
         step(batch).backward()
@@ -92,12 +101,14 @@ else:
 """
 
 
-@pytest.mark.parametrize("package", ["lightning", "accelerate"])
-def test_a_frameworks_loader_is_tuned_in_one_launch(package):
+@pytest.mark.parametrize("package", ["lightning", "accelerate", "torchdata", "monai"])
+def test_a_frameworks_loader_is_tuned_at_the_line_that_built_it(package):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"needs {package}")
     tuning = labkit.tune([sys.executable, write("train.py", TUNED), package], seconds=200)
-    assert (tuning.unfinished, tuning.launches) == (None, 1)
+    assert tuning.unfinished is None
+    line = TUNED.splitlines()[int(re.search(r"at train.py:(\d+) these", repr(tuning))[1]) - 1]
+    assert "DataLoader(Slow()" in line
     assert tuning.best["num_workers"] >= 3
     seen = list(map(int, Path("seen").read_text().split()))
     assert seen == list(range(len(seen)))

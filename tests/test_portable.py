@@ -182,7 +182,7 @@ def test_lab_copies_the_lessons():
 @full
 def test_tune_gives_a_slow_script_workers_and_each_batch_once():
     script = """
-        import os, threading, time
+        import os, time
         from torch.utils.data import DataLoader
 
         class Slow:
@@ -193,8 +193,6 @@ def test_tune_gives_a_slow_script_workers_and_each_batch_once():
                 return index
 
         if __name__ == "__main__":
-            # Windows cannot replace the orders while a rank reads them, which here takes long.
-            threading.Timer(8, open(os.environ["LABKIT_SCRATCH"] + "/orders").close).start()
             with open(f"seen-{os.getpid()}", "w", buffering=1) as log:
                 for batch in DataLoader(Slow()):
                     print(int(batch), file=log)

@@ -9,15 +9,11 @@ from pathlib import Path
 
 import pytest
 from helpers import LABKIT, full, torchrun, wait_for, write
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
 import labkit
-from labkit.analysis.tables.waiting import Effort
-from labkit.analysis.tuning.search import Search
-from labkit.analysis.tuning.trial import Settings, Speed, Trial
 from labkit.probe import events
+from labkit.tuning import terms
 
 SCRIPT = """
 import json, os, signal, sys, time
@@ -55,7 +51,7 @@ data = {data}
 loader = DataLoader(data, 2, {options})
 for epoch in range({epochs}):
     data.epoch = epoch
-    for batch in loader:
+    for count, batch in enumerate(loader):
         print(json.dumps([epoch, batch.tolist()]), file=log)
         time.sleep(0.02)
         {step}
@@ -69,117 +65,273 @@ def script(**parts):
     return write("train.py", SCRIPT.format(**PARTS | parts))
 
 
-def tune(launcher=(sys.executable,), memory_mib=None, **parts):
-    tuning = labkit.tune([*launcher, script(**parts)], memory_mib=memory_mib, seconds=150)
+def tune(launcher=(sys.executable,), arguments=(), memory_mib=None, **parts):
+    command = [*launcher, script(**parts), *arguments]
+    tuning = labkit.tune(command, memory_mib=memory_mib, seconds=150)
     assert tuning.unfinished is None
     return tuning
 
 
 def seen():
-    """For each launch and epoch: the samples of all ranks, and whether all finished it."""
-    found = {}
-    for file in sorted(Path().glob("seen-*")):
-        for epoch, batch in map(json.loads, file.read_text().splitlines()):
-            samples, ends = found.setdefault((file.name.split("-")[2], epoch), ([], []))
-            samples += batch or []
-            ends += [True] * (batch is None)
-    return [(samples, len(ends)) for samples, ends in found.values()]
-
-
-def test_it_finds_the_workers_in_one_launch_and_the_script_gets_each_batch_once(capfd):
-    saving = "signal.signal(15, lambda *_: (time.sleep(0.3), open('saved', 'w'), os._exit(0)))"
-    tuning = labkit.tune([sys.executable, script(top=saving)], out="out")
-    assert tuning.best == {"num_workers": tuning.best["num_workers"]}
-    assert 3 <= tuning.best["num_workers"] <= 5
-    assert tuning.gain_range[0] <= tuning.gain <= tuning.gain_range[1]
-    assert tuning.gain > 2
-    ((samples, _),) = seen()
-    assert samples == list(range(len(samples)))
-    assert Path("saved").exists()
-    assert capfd.readouterr().err.startswith("labkit: Your command will run for real")
-    assert f"at train.py:34 these settings: `num_workers={tuning.best['num_workers']}`" in repr(
-        tuning
+    """The samples that each rank of each launch got."""
+    logs = (
+        map(json.loads, file.read_text().splitlines()) for file in sorted(Path().glob("seen-*"))
     )
-    assert "random draws will change" in tuning._repr_html_()
+    return [[sample for _, batch in log for sample in batch or []] for log in logs]
+
+
+def condition(tuning, words):
+    """The gain of the best entry in `further` whose condition has these words."""
+    further = tuning.further[tuning.further["condition"].str.contains(words, regex=False)]
+    assert len(further), repr(tuning)
+    return further["gain"].max()
+
+
+def test_it_finds_the_workers_and_the_script_gets_only_its_own_batches(capfd):
+    saving = "signal.signal(15, lambda *_: open('saved', 'w'))"
+    tuning = labkit.tune([sys.executable, script(top=saving)], out="out")
+    workers = tuning.best["num_workers"]
+    assert (tuning.best, tuning.command) == ({"num_workers": workers}, None)
+    assert 4 <= workers <= 6
+    assert tuning.gain_range[0] <= tuning.gain <= tuning.gain_range[1]
+    assert tuning.gain > 3
+    (samples,) = seen()
+    assert samples == list(range(len(samples)))
+    assert not Path("saved").exists()
+    assert "tracking server" in capfd.readouterr().err.splitlines()[0]
+    assert f"at train.py:34 these settings: `num_workers={workers}`" in repr(tuning)
+    assert "imitated step" in tuning._repr_html_()
     trials = labkit.load("out").summary
     assert list(trials["num_workers"]) == list(tuning.results.summary["num_workers"])
-    assert trials["num_workers"][0] == 0
     assert trials["peak_mib"].gt(100).all()
     assert Path("out/tuning.png").exists()
     assert labkit.plot.speed(tuning.results).get_lines()
 
-
-@full
-@pytest.mark.parametrize("in_order", [True, False])
-def test_ranks_keep_their_shares_through_every_change(in_order):
-    tuning = tune(
-        torchrun(),
-        length=400,
-        options=f"sampler=DistributedSampler(data), num_workers=1, in_order={in_order}",
-        step="dist.barrier()",
-    )
-    assert tuning.results.value("ranks") == 2
-    assert tuning.best["num_workers"] >= 3
-    whole = [samples for samples, ends in seen() if ends == 2]
-    assert whole
-    assert all(sorted(samples) == list(range(400)) for samples in whole)
+    tuning.results.save("trials")
+    trial = labkit.load("trials").where(num_workers=workers)[0]
+    assert (len(trial.workers), set(trial.processes["role"])) == (workers, {"rank", "worker"})
+    assert trial.lines["where"][0] == "train.py:14"
+    assert trial.summary["dataset"].isna().all()
 
 
 @full
-@pytest.mark.parametrize("length", [96, 10**6])
-def test_a_split_stream_changes_workers_only_between_passes(length):
-    tuning = tune(torchrun(), data="Stream()", length=length)
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [("Slow()", "sampler=DistributedSampler(data), num_workers=1"), ("Stream()", "")],
+)
+def test_all_ranks_are_held_and_read_at_once(data, options):
+    step = "time.sleep(0.3 * (count == 9 and RANK)); dist.barrier()"
+    tuning = tune(torchrun(), data=data, options=options, step=step)
+    assert set(tuning.results.summary["ranks"]) == {2}
     assert tuning.best["num_workers"] >= 3
-    assert "its order changes too" in repr(tuning)
-    for samples, ends in seen():
-        assert len(set(samples)) == len(samples)
-        assert ends < 2 or len(samples) == length
+    first, second = seen()
+    assert (len(first), set(first) & set(second)) == (len(second), set())
+
+
+OPENS = "self.file = getattr(self, 'file', None) or open('numbers', 'rb', 0)"
+READS = "{0}.seek(8 * index); time.sleep(0.001); return int({0}.read(8))"
+SPOILED = {
+    "an unsplit stream": ({"data": "Stream()", "share": "0, 1"}, 1, "Split the stream"),
+    "a stream that only looks at its worker": (
+        {"data": "Stream()", "share": "share()[1] * 0, 1"},
+        1,
+        "Split the stream",
+    ),
+    "a stream that drops a remainder": (
+        {"data": "Stream()", "length": "61 // share()[1] * share()[1]"},
+        1,
+        "length of an epoch",
+    ),
+    "a stream that moves on": (
+        {"data": "Stream()", "share": "share(); self.position = 1"},
+        0,
+        "dataset.position",
+    ),
+    "an open file": (
+        {"item": f"{OPENS}; {READS.format('self.file')}", "top": "data[0]"},
+        1,
+        "Open dataset.file in each worker",
+    ),
+    "a file in a cache": (
+        {
+            "item": READS.format("opened()"),
+            "top": "import functools; opened = functools.cache(lambda: open('numbers', 'rb', 0))",
+        },
+        1,
+        "in each worker, on first use",
+    ),
+    "a database": (
+        {"top": "import sqlite3; data.rows = sqlite3.connect(':memory:')"},
+        0,
+        "Open dataset.rows in each worker",
+    ),
+    "a generator of its own": (
+        {
+            "item": "return self.noise.random()",
+            "top": "import random; data.noise = random.Random(0)",
+        },
+        0,
+        "Seed dataset.noise",
+    ),
+    "samples that depend on the worker": (
+        {"item": "return index + share()[0]"},
+        1,
+        "other samples",
+    ),
+    "a change in mid-epoch": ({"step": "data.level = count", "top": "data.level = 0"}, 0, "level"),
+}
+QUICK = ("an unsplit stream", "a file in a cache", "a generator of its own")
 
 
 @pytest.mark.parametrize(
-    "share", [pytest.param("0, 1", marks=full), "get_worker_info() and 0 or 0, 1"]
+    "name", [pytest.param(n, marks=[] if n in QUICK else full) for n in SPOILED]
 )
-def test_a_stream_that_does_not_split_itself_is_never_replayed(share):
-    tuning = tune(data="Stream()", share=share, length=60)
-    assert tuning.best["num_workers"] <= 1
-    assert "would each replay the whole stream" in repr(tuning)
-    assert all(samples == list(range(len(samples))) for samples, _ in seen())
+def test_workers_that_would_spoil_the_data_are_offered_only_with_their_condition(name):
+    parts, most, words = SPOILED[name]
+    Path("numbers").write_text("".join(f"{number:08}" for number in range(10**5)))
+    tuning = tune(**parts)
+    assert tuning.best["num_workers"] == most
+    assert condition(tuning, words) > 2
+    assert words in repr(tuning)
 
 
-def test_a_trial_that_fails_is_a_result_and_loses_no_batch():
+@full
+def test_a_file_that_is_opened_on_first_use_stands_in_the_way_of_nothing():
+    Path("numbers").write_text("".join(f"{number:08}" for number in range(10**5)))
+    assert tune(item=f"{OPENS}; {READS.format('self.file')}").best["num_workers"] >= 3
+
+
+def test_workers_are_not_spawned_for_a_script_without_a_main_guard():
+    tuning = tune(top="torch.multiprocessing.set_start_method('spawn')")
+    assert (tuning.best, len(seen())) == ({"num_workers": 0}, 1)
+    assert condition(tuning, "__main__") > 2
+
+
+@full
+def test_persistent_workers_are_offered_and_never_chosen():
+    tuning = tune(length=24, options="num_workers=1, worker_init_fn=lambda _: time.sleep(0.5)")
+    assert "persistent_workers" not in tuning.best
+    assert condition(tuning, "Persistent workers") > 1.5 * tuning.gain
+
+
+@full
+def test_no_workers_come_with_all_that_torch_would_refuse():
+    top = "Slow.__getitem__ = lambda _, index: torch.ones(1)"
+    options = "num_workers=4, timeout=30, prefetch_factor=2, persistent_workers=True"
+    best = tune(top=top, options=options).best
+    assert best["num_workers"] == 0
+    DataLoader([1], **{**eval(f"dict({options})"), **best})
+
+
+def test_a_share_that_is_computed_from_a_flag_is_answered_by_the_command():
+    top = (
+        "import argparse; parser = argparse.ArgumentParser(); "
+        "parser.add_argument('-j', '--workers', type=int, default=1); "
+        "args = parser.parse_args(); quota = 2400 // args.workers; os.mkdir('my-run')"
+    )
+    parts = {"share": "quota * get_worker_info().id, 1", "length": "first + quota"}
+    tuning = tune(data="Stream()", top=top, options="num_workers=args.workers", **parts)
+    assert tuning.command[:3] == [sys.executable, "train.py", "--workers"]
+    assert (int(tuning.command[3]) >= 3, tuning.best) == (True, {"num_workers": 1})
+    assert repr(tuning).startswith("Run: `")
+    assert "my-run" in repr(tuning)
+
+
+WORKERS = {"names": ["-j", "--workers"], "dest": "workers", "value": 2}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("given", "flags", "words", "changed"),
+    [
+        ("args.workers", [WORKERS], "-j 2 data", "-j 8 data"),
+        ("args.workers", [WORKERS], "-b 2 -j2", "-b 2 -j8"),
+        ("args.workers", [WORKERS], "--workers=2", "--workers=8"),
+        ("args.workers", [WORKERS], "--work 2", "--work 8"),
+        ("args.workers", [WORKERS], "-b 2 rest", "--workers 8 -b 2 rest"),
+        ("args.workers", [WORKERS | {"from_end": 1}], "fit rest", "fit --workers 8 rest"),
+        ("cfg.data.num_workers", [], "lr=2 data.num_workers=2", "lr=2 data.num_workers=8"),
+        ("cfg.data.num_workers", [], "lr=2", "lr=2 data.num_workers=8"),
+        ("count", [], "--val-workers 2 --num-workers 2", "--val-workers 2 --num-workers 8"),
+        ("2", [WORKERS], "-j 2", None),
+        ("min(args.workers, 2)", [WORKERS], "-j 2", None),
+        ("WORKERS", [], "-b 2", None),
+    ],
+)
+def test_the_answer_goes_into_the_option_that_sets_the_workers(given, flags, words, changed):
+    write("train.py", f"DataLoader(data, num_workers={given})")
+    held = events.Held.__new__(events.Held)
+    held.lines, held.folder, held.arguments = ["train.py:1"], ".", words.split()
+    held.flags = [{"from_end": len(held.arguments), **flag} for flag in flags]
+    held.settings, held.hydra = {"num_workers": 2}, given.startswith("cfg")
+    command = terms.command_with(["python", "train.py", *held.arguments], held, {"num_workers": 8})
+    assert (command and " ".join(command[2:])) == changed
+
+
+@full
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"step": "time.sleep(5 * (count == 4))"},
+        {"top": "class DataLoader(DataLoader): __iter__ = lambda self: self._get_iterator()"},
+        {"top": "sum(1 for _ in DataLoader(Subset(data, range(40))))"},
+        {"length": 40, "epochs": 1},
+    ],
+    ids=["a pause", "an iterator of its own", "another loader first", "a script that ends soon"],
+)
+def test_an_awkward_job_gets_the_same_answer(parts):
+    tuning = tune(**parts)
+    assert 3 <= tuning.best["num_workers"] <= 7
+    assert "train.py:34" in repr(tuning)
+    assert tuning.ceiling == pytest.approx(100, rel=0.1)
+
+
+@full
+def test_batches_that_are_taken_in_bursts_are_read_in_bursts():
+    source = """
+        import itertools, time, torch
+
+        class Slow:
+            def __len__(self):
+                return 10**5
+            def __getitem__(self, index):
+                return time.sleep(0.04) or index
+
+        batches = iter(torch.utils.data.DataLoader(Slow(), num_workers=1))
+        while burst := list(itertools.islice(batches, 8)):
+            time.sleep(0.16)
+        """
+    tuning = labkit.tune([sys.executable, write("train.py", source)])
+    assert tuning.rate(tuning.search.today) == pytest.approx(8 / (0.16 + 6 * 0.04), rel=0.1)
+    assert tuning.gain == pytest.approx(2.3, rel=0.15)
+
+
+@full
+def test_a_mapped_file_does_not_count_against_the_limit():
+    top = (
+        "import numpy; open('big', 'wb').truncate(2**30); data.big = numpy.memmap('big', mode='r')"
+    )
+    item = "return int(self.big[index % 32 * 2**25 :][: 2**25 : 4096].sum()) + index"
+    tuning = tune(top=top, item=item, memory_mib=700)
+    assert tuning.best["num_workers"] >= 3
+    assert tuning.results.summary["peak_mib"].max() > 1000
+
+
+def test_a_trial_that_fails_is_a_result():
     tuning = tune(item="return index if share()[1] < 2 or index % 20 else 1 / 0")
     failed = tuning.results.where(status="failed").summary
     assert set(failed["error"]) == {"ZeroDivisionError at train.py:15"}
     assert tuning.best == {"num_workers": 1}
-    ((samples, _),) = seen()
-    assert samples == list(range(len(samples)))
 
 
 @full
-def test_what_the_scripts_own_signal_handler_raises_reaches_it():
-    top = "signal.signal(signal.SIGALRM, lambda *_: [][0])"
-    step = "len(multiprocessing.active_children()) and signal.setitimer(signal.ITIMER_REAL, 1e-3)"
-    parts = {"item": "get_worker_info() and time.sleep(0.3); return index"}
-    tuning = tune(top=f"import multiprocessing; {top}", step=step, **parts)
-    assert all(
-        "IndexError" in text for text in tuning.results.where(status="failed").summary["error"]
-    )
-    assert tuning.launches > 1
-
-
-def test_a_loader_with_an_iterator_of_its_own_is_refused_at_once():
-    top = "class DataLoader(DataLoader): _get_iterator = lambda self: super()._get_iterator()"
-    with pytest.raises(
-        labkit.LabkitError, match="train.py:34 cannot be tuned: .*iterator of its own"
-    ):
-        tune(top=top)
-
-
-@full
-def test_a_trial_that_kills_the_script_is_a_result_too():
-    tuning = tune(top="ME = os.getpid()", item="return index if share()[1] < 2 else os.kill(ME, 9)")
-    assert len(tuning.results.where(status="failed")) >= 1
-    assert tuning.best == {"num_workers": 1}
+def test_a_trial_that_kills_the_script_ends_with_the_best_so_far():
+    parts = {
+        "top": "ME = os.getpid()",
+        "item": "return index if share()[1] < 2 else os.kill(ME, 9)",
+    }
+    tuning = labkit.tune([sys.executable, script(**parts)])
+    assert (tuning.unfinished, tuning.best) == ("the job failed during a trial", {"num_workers": 0})
 
 
 @full
@@ -188,51 +340,14 @@ def test_workers_that_outgrow_the_limit_are_not_chosen():
     alone = labkit.watch([sys.executable, script(length=40, epochs=1)]).value("peak_mib")
     tuning = tune(item=grow, memory_mib=alone + 680)
     assert tuning.best["num_workers"] == 2
-    assert "outgrew the limit" in repr(tuning)
+    assert "the limit" in repr(tuning).partition("samples/s")[2]
 
 
-@full
-@pytest.mark.parametrize("opened", ["early", "on first use"])
-def test_forked_workers_never_share_an_open_file(opened):
-    Path("numbers").write_text("".join(f"{number:08}" for number in range(10**5)))
-    item = (
-        "self.file = getattr(self, 'file', None) or open('numbers', 'rb', 0); "
-        "self.file.seek(8 * index); time.sleep(0.001); return int(self.file.read(8))"
-    )
-    tuning = tune(item=item, top="data[0]" if opened == "early" else "")
-    assert (tuning.best["num_workers"] == 1) == (opened == "early")
-    assert ("share dataset.file" in repr(tuning)) == (opened == "early")
-    assert all(samples == list(range(len(samples))) for samples, _ in seen())
-
-
-@full
-def test_persistent_workers_are_not_chosen_for_a_dataset_that_changes():
-    options = "num_workers=1, worker_init_fn=lambda _: time.sleep(0.3)"
-    tuning = tune(item="return self.epoch", length=24, options=options)
-    assert "persistent_workers" not in tuning.best
-    assert "changes its dataset between epochs" in repr(tuning)
-    assert all(len(set(samples)) == 1 for samples, _ in seen())
-
-
-@full
-def test_persistent_workers_are_chosen_where_starting_is_the_cost():
-    options = "num_workers=1, worker_init_fn=lambda _: time.sleep(0.3)"
-    steady = tune(length=24, options=options, top="Slow.__setattr__ = lambda *_: None")
-    assert steady.best["persistent_workers"]
-
-
-@full
-def test_the_loader_that_trains_is_tuned_and_not_one_that_is_read_first():
-    top = "sum(1 for _ in DataLoader(Subset(data, range(20))))"
-    tuning = tune(top=top, step="torch.ones(1, requires_grad=True).sum().backward()")
-    assert tuning.search.loader.where == "train.py:34"
-
-
-@full
-def test_a_script_that_ends_soon_is_started_again():
-    tuning = tune(length=80, epochs=1)
-    assert tuning.launches > 1
-    assert tuning.best["num_workers"] >= 3
+def test_a_loader_without_torchs_iterators_is_named_within_seconds():
+    top = "class DataLoader(DataLoader): __iter__ = lambda self: map(torch.tensor, range(10**9))"
+    with pytest.raises(labkit.LabkitError, match="train.py:34 cannot be tuned: it reads without"):
+        tune(top=top)
+    assert len(Path(next(Path().glob("seen-*"))).read_text().splitlines()) < 300
 
 
 def test_a_loader_takes_a_function_as_its_step():
@@ -281,47 +396,3 @@ def test_a_script_with_nothing_to_tune_is_told_why(source, message):
 def test_bad_input_is_refused_before_anything_starts(target, options, message):
     with pytest.raises(labkit.LabkitError, match=message):
         labkit.tune(target, **options)
-
-
-def searched(period_s, on_gpu=False, served=64, **today):
-    """A search over made-up trials, in which reading a batch takes 0.1 s of I/O."""
-    about = events.Tunable(
-        "", None, Settings(**today)._asdict(), False, None, False, False, [], None
-    )
-    search = Search(about, cores=16, limit_mib=1e6, shared_mib=None, on_gpu=on_gpu)
-    trial = Trial(search.today)
-    while trial:
-        step_s, whole_s = period_s(trial.settings)
-        trial.speed = Speed(1 / whole_s, 0, 1, 5, step_s, 1 - step_s / whole_s, 0, 1, 0.1, False)
-        read_s = 0.1 * max(1, trial.settings.num_workers / served)
-        trial.effort = Effort(10, 10 * read_s, 0, 0, read_s, 0, 0)
-        search.trials.append(trial)
-        trial = search.next()
-    return search
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    ("pinned_s", "chosen"), [(0.01, Settings(10, pin_memory=True)), (0.02, Settings(5))]
-)
-def test_on_a_gpu_pinning_is_chosen_only_if_it_pays_and_then_gets_its_workers(pinned_s, chosen):
-    def period_s(settings):
-        step_s = pinned_s if settings.pin_memory else 0.02
-        workers = settings.num_workers
-        return step_s, max(step_s, 0.1 / workers) if workers else step_s + 0.1
-
-    assert searched(period_s, on_gpu=True, num_workers=2).choice() == chosen
-
-
-@pytest.mark.quick
-@given(today=st.integers(0, 64), most=st.integers(1, 30), step_s=st.floats(0.003, 0.3))
-def test_the_search_ends_near_the_best_also_where_storage_serves_only_some(today, most, step_s):
-    def period_s(settings):
-        workers = min(most, settings.num_workers)
-        return step_s, max(step_s, 0.1 / workers) if workers else step_s + 0.1
-
-    search = searched(period_s, served=most, num_workers=today)
-    best_s = period_s(Settings(64))[1]
-    assert period_s(search.choice())[1] <= best_s / 0.95
-    needed = min(n for n in range(65) if period_s(Settings(n))[1] <= best_s / 0.97)
-    assert search.choice().num_workers <= 1.5 * needed + 1

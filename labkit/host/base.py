@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import platform
 import signal
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -76,12 +77,15 @@ class System:
     def adopt_orphans(self) -> None:
         """Make descendants whose parents die children of this process, so they stay findable."""
 
-    def reap_children(self) -> dict[int, int]:
-        """Collect every child that has ended, and give their exit codes by pid."""
-        codes = {}
+    def reap_children(self, wait_s: float = 0) -> dict[int, int]:
+        """Collect every child that has ended, or does within `wait_s`. Give their exit codes by pid."""
+        codes, deadline = {}, time.time() + wait_s
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+            while (ended := os.waitpid(-1, os.WNOHANG))[0] or time.time() < deadline:
+                if ended[0]:
+                    codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+                else:
+                    time.sleep(0.005)
         return codes
 
     def reads_a_pipe_of_the_job(self, pid: int) -> bool:

@@ -25,7 +25,7 @@ class Windows(System):
     def in_foreground(self) -> bool:
         return True
 
-    def reap_children(self) -> dict[int, int]:
+    def reap_children(self, wait_s: float = 0) -> dict[int, int]:
         return {}  # Windows has no zombies.
 
     def end_by_signal(self, number: int) -> None:

@@ -173,7 +173,8 @@ class _Keeper:
             failures = undo(self.copies).failures
             if not failures and not alive(self.owner):
                 shutil.rmtree(self.copies)
-        codes = host.system.reap_children()
+        # A killed process takes a moment to go, and until then its CPU time looks like a stranger's.
+        codes = host.system.reap_children(wait_s=0 if self.news.get("going_on") else 3)
         if self.grace_s and self.news.get("job") in codes:
             self.news["code"] = codes[self.news["job"]]
         times = os.times()

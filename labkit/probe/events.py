@@ -464,6 +464,7 @@ class Step(TypedDict):
     burst: int
     wall_s: float
     cpu_s: float
+    crowded_s: float | None  # Its time beside busy threads, if it computes on several of its own.
 
 
 class Flag(TypedDict):

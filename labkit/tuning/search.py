@@ -93,7 +93,7 @@ class Search:
 
     def plans(self) -> Iterator[Plan]:
         """Yield each trial once the one before it has been added."""
-        yield Plan(self.today)
+        yield Plan(self.today, "today's")
         if not self.usable():
             return
         unguarded = any(one.condition == safety.MAIN_GUARD for one in self.hazards)
@@ -245,19 +245,27 @@ class Search:
 
     def _confirm(self) -> Iterator[Plan]:
         """Measure the choice again beside today's, since its first trial may have been lucky."""
-        while (choice := self.choice()) != self.today:
+        while (rival := self._rival()) is not None:
             again = [trial.settings for trial in self.trials if trial.confirms]
-            rates = [
-                [t.rate for t in self.of(one) if not t.failure] for one in (choice, self.today)
-            ]
+            rates = [[t.rate for t in self.of(one) if not t.failure] for one in (rival, self.today)]
             # Both go twice if the machine's pace has changed, or if the cores set it.
             unsteady = any(min(own) < 0.88 * max(own) for own in rates)
-            trial = self.latest(choice)
-            twice = (unsteady or self.cores_are_full(trial)) and trial.start_s < SLOW_START_S
-            due = min((choice, self.today), key=again.count)
+            trial = self.latest(rival)
+            quick = trial.run.meta["wall_s"] < SLOW_START_S
+            twice = quick and (unsteady or self.cores_are_full(trial))
+            due = min((rival, self.today), key=again.count)
             if again.count(due) >= (2 if twice else 1) or len(again) >= MAX_REPEATS:
                 return
             yield Plan(due, "measuring again")
+
+    def _rival(self) -> Settings | None:
+        """Return the choice, or if that is today's, what lost narrowly where the cores set the pace."""
+        if self.choice() != self.today:
+            return self.choice()
+        others = [one for one in self.usable() if one != self.today and not self.conditions(one)]
+        close = [one for one in others if self.rate(one) > 0.75 * self.rate(self.today)]
+        noisy = [one for one in close if self.cores_are_full(self.latest(one))]
+        return max(noisy, key=self.rate, default=None)
 
     def _cheaper_starts(self, base: Settings) -> Iterator[Plan]:
         """Try persistent workers and fork, where the model expects them to pay."""

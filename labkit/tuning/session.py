@@ -39,6 +39,8 @@ class Session:
     search: Search | None = None
     refusal: str | None = None
     unfinished: str | None = "the job ended"
+    ranks: set[int] = field(default_factory=set)
+    launch_s: float = 0
     seen: list[events.Event] = field(default_factory=list)
     """The job's events about tuning."""
 
@@ -95,7 +97,8 @@ class Session:
         yield from self._send(stop=True)
         readers = {seen.pid for seen in self.all(events.Seen) if seen.wanted}
         while time.time() < until:
-            if self.search and self._ends() or not self.search and readers <= self._held().keys():
+            idle = self._ends() if self.search else readers <= self._held().keys()
+            if idle:
                 return
             yield
 
@@ -197,6 +200,7 @@ class Session:
                 search.counts[0].settings.num_workers + 1 if search.counts else 1
             )
         slowest_s = max((trial.measures.first_batch_s or 0 for trial in search.trials), default=0)
+        timeout_s = 15 + self.launch_s + 3 * slowest_s * settings.num_workers  # Then it hangs.
         yield from self._send(
             number=self._order["number"] + 1,
             settings=settings._asdict(),
@@ -207,7 +211,7 @@ class Session:
             seconds=seconds,
             at_most_s=at_most_s,
             passes=2 if settings.persistent_workers else 1,
-            timeout_s=15 + self.launch_s + 3 * slowest_s * settings.num_workers,
+            timeout_s=3600 if settings == search.today else timeout_s,
         )
         began, outgrown = time.time(), None
         while not (ends := self._ends()):

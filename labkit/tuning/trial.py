@@ -62,7 +62,7 @@ def cut_out(whole: Run, settings: Settings, ends: list[events.TrialEnded], repea
         "began": began,
         "wall_s": ended - began,
         "status": "failed" if failure else "ok",
-        "error": failure,
+        "error": None if failure in (record.get("text") for record in kept) else failure,
     }
     return Run(meta, kept, memory)
 
@@ -72,7 +72,8 @@ class Trial:
 
     def __init__(self, settings: Settings, run: Run, ends: list[events.TrialEnded]) -> None:
         self.settings, self.run, self.ends = settings, run, ends
-        self.evidence, self.failure, self.length = Evidence(run), run.meta["error"], ends[0].length
+        self.evidence, self.length = Evidence(run), ends[0].length
+        self.failure = next((end.failure for end in ends if end.failure), None)
         self.measures, self.loaders = self.evidence.summary.measures, self.evidence.all(Loader)
         self.confirms = bool(run.meta["repeat"])
         self.effort = self.evidence.effort(self.loaders[0]) if self.loaders else None

@@ -96,6 +96,8 @@ def keep(path: Any, follow: bool = True, whole_folder: bool = False) -> None:
     if not isinstance(path, (str, bytes, os.PathLike)) or getattr(_this_thread, "busy", False):
         return
     name = os.fsdecode(path).rstrip(os.sep)
+    if name.startswith("/dev/"):  # Such as /dev/stdout, which leads to where the user sends it.
+        return
     folder, last = os.path.split(name)
     real = os.path.realpath(name) if follow else os.path.join(os.path.realpath(folder), last)
     if real.startswith((*_LEFT_ALONE, SCRATCH, TUNING)) or "__pycache__" in real:

@@ -62,6 +62,8 @@ class Observer:
         self.indices: list[Any] = []  # This and the next are of its first batches.
         self.digests: list[str | None] = []
         self.gaps: list[steps.Gap] = []
+        self.crowded: list[steps.Gap] = []  # Steps that were timed beside busy threads.
+        self.crowd: steps.Crowd | None = None
         self.read_ahead: list[Any] = []
         self.batches, self.began = 0, clock()
         self.given: tuple[float, float, int | None] | None = None
@@ -73,8 +75,11 @@ class Observer:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Else part of the step hides in the wait for data.
             wall_s, cpu_s = time.perf_counter() - self.given[0], time.process_time() - self.given[1]
-            self.gaps.append(steps.Gap(wall_s, cpu_s, graph_nodes() != self.given[2]))
-        self.given = None
+            gap = steps.Gap(wall_s, cpu_s, graph_nodes() != self.given[2])
+            (self.crowded if self.crowd else self.gaps).append(gap)
+        if self.crowd:
+            self.crowd.stop()
+        self.given = self.crowd = None
         if self.wanted is None or (not self.wanted and torch.is_grad_enabled() and not LOADER_AT):
             named = any(f"/{line}".endswith(f"/{LOADER_AT}") for line in self.lines)
             self.wanted = named if LOADER_AT else torch.is_grad_enabled()
@@ -90,7 +95,17 @@ class Observer:
             trials.wait_until_idle(
                 epoch.workers
             )  # So that the step is timed with the cores to itself.
+        if self._needs_a_crowd():
+            self.crowd = steps.Crowd(at_most_s=10 * self.gaps[-1].wall_s)
         self.given = time.perf_counter(), time.process_time(), graph_nodes()
+
+    def _needs_a_crowd(self) -> bool:
+        """Return whether the step computes on several cores, and has been timed only alone."""
+        timed = self.gaps[steps.WARM_UP :]
+        if len(timed) < steps.ENOUGH or len(self.crowded) == steps.ENOUGH:
+            return False
+        parallel = all(gap.cpu_s > 1.2 * gap.wall_s > steps.WORK_S for gap in timed[-3:])
+        return parallel and not sys.modules["torch"].cuda.is_initialized()
 
     def is_timed(self, epoch: Epoch, at_end: bool) -> bool:
         """Return whether enough of the script's steps have been seen."""
@@ -101,7 +116,7 @@ class Observer:
             if burst > 1:
                 return True
             enough = count >= steps.WARM_UP + steps.ENOUGH and (seconds > TIMED_S or count > 100)
-            return enough or (at_end and count > steps.WARM_UP)
+            return (enough and not self._needs_a_crowd()) or (at_end and count > steps.WARM_UP)
         if at_end:
             return epoch is not self.first_epoch or bool(LOADER_AT)
         left = (epoch.about.expected_batches or sys.maxsize) - self.batches
@@ -137,7 +152,7 @@ class Observer:
             sets_up_workers=loader.worker_init_fn is not None,
             on_gpu=torch.cuda.is_initialized(),
             trains=any(gap.trained for gap in self.gaps),
-            step=steps.usual(self.gaps),
+            step=steps.usual(self.gaps, self.crowded),
             period_s=(clock() - self.began) / max(1, self.batches),
             digests=self.digests if getattr(loader, "in_order", True) else [],
             changed=self.state.changed(),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
+import functools
+import hashlib
 import statistics
 import sys
 import time
@@ -35,7 +38,7 @@ def burst(gaps: list[Gap]) -> int | None:
     return last - before if abs((last - before) - (before - earlier)) <= 1 else None
 
 
-def usual(gaps: list[Gap]) -> events.Step | None:
+def usual(gaps: list[Gap], crowded: list[Gap]) -> events.Step | None:
     """Return the usual step. Warm-up is left out, and so are pauses, such as an evaluation."""
     count = burst(gaps) or 1
     if count > 1:
@@ -50,50 +53,77 @@ def usual(gaps: list[Gap]) -> events.Step | None:
     wall_s, cpu_s = sum(gap.wall_s for gap in chosen), sum(gap.cpu_s for gap in chosen)
     if wall_s < NO_STEP_S * per_step and not chosen[-1].trained:
         wall_s, cpu_s = 1e-6, 0.0  # That time is the probe's own.
-    return events.Step(burst=count, wall_s=wall_s / per_step, cpu_s=cpu_s / per_step)
+    crowded_s = statistics.median(gap.wall_s for gap in crowded) if crowded else None
+    return events.Step(
+        burst=count, wall_s=wall_s / per_step, cpu_s=cpu_s / per_step, crowded_s=crowded_s
+    )
 
 
-class _Work:
-    """A fixed amount of computing. Like a real step, it takes longer when workers take its cores."""
+class Crowd:
+    """Keeps a core busy for each of torch's threads, as workers would, until it is stopped."""
 
-    def __init__(self, operation: Callable[[], Any], seconds: float) -> None:
-        times = []
-        for _ in range(60 if seconds > 0 else 0):
-            began = time.perf_counter()
-            operation()
-            times.append(time.perf_counter() - began)
-        self.operation, self.count = operation, round(seconds / statistics.median(times or [1]))
+    def __init__(self, at_most_s: float) -> None:
+        self.until = time.perf_counter() + at_most_s
+        for _ in range(sys.modules["torch"].get_num_threads()):
+            _thread.start_new_thread(self._compute, ())
 
-    def __call__(self) -> None:
-        for _ in range(self.count):
-            self.operation()
+    def _compute(self) -> None:
+        while time.perf_counter() < self.until:
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 50_000)  # It needs no GIL.
+
+    def stop(self) -> None:
+        self.until = 0
+
+
+def _seconds(work: Callable[[], Any], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
 
 
 class Imitation:
-    """A step in three parts: work on all of torch's threads, work on one, and sleep."""
+    """A step as a fixed amount of computing, and then sleep. It slows down when workers take its cores.
+
+    Threads that work together slow down far more than one does, as each waits for the last. So a
+    step gets the share of such work that makes it as slow in a crowd as the real one was.
+    """
 
     def __init__(self, step: events.Step, on_gpu: bool) -> None:
         torch = sys.modules["torch"]
-        wall_s, cpu_s, threads = step["wall_s"], step["cpu_s"], torch.get_num_threads()
-        self.burst, self.on_gpu, self.wall_s = step["burst"], on_gpu, wall_s
+        self.burst, self.on_gpu, self.wall_s = step["burst"], on_gpu, step["wall_s"]
         self.first_copies: list[float] = []  # With the script's own settings. Its step has one.
-        parallel_s = 0.0
-        if threads > 1 and cpu_s > wall_s:
-            parallel_s = min(wall_s, (cpu_s - wall_s) / (threads - 1))
-        serial_s = min(cpu_s, wall_s) - parallel_s
-        self.sleep_s = wall_s - parallel_s - serial_s
-        side = round(200 * threads ** (1 / 3))
-        matrix, block = torch.ones(side, side, device="cpu"), bytes(2**14)
-        self.parallel = _Work(lambda: matrix @ matrix, parallel_s)
-        self.serial = _Work(lambda: zlib.crc32(block), serial_s)
+        self.busy_s, self.parallel_share = min(step["cpu_s"], step["wall_s"]), 0.0
+        self.serial = functools.partial(zlib.crc32, bytes(2**14))
+        self.serial_s = _seconds(self.serial, 200)
+        if step["crowded_s"] is None:
+            return
+        side = round(200 * torch.get_num_threads() ** (1 / 3))
+        self.parallel = functools.partial(torch.mm, *torch.ones(2, side, side, device="cpu"))
+        self.parallel_s = _seconds(self.parallel, 100)
+        crowd = Crowd(at_most_s=60)
+        least, most = (_seconds(functools.partial(self._compute, 0.1, n), 3) / 0.1 for n in (0, 1))
+        crowd.stop()
+        share = (step["crowded_s"] / step["wall_s"] - least) / max(0.1, most - least)
+        self.parallel_share = min(1, max(0, share))
 
     def __call__(self, batch: Any) -> None:
         if self.on_gpu:
             return self._on_a_gpu(batch)
-        self.parallel()
-        self.serial()
-        if self.sleep_s > 0.0001:
-            time.sleep(self.sleep_s)
+        self._compute(self.busy_s, self.parallel_share)
+        if self.wall_s > self.busy_s + 0.0001:
+            time.sleep(self.wall_s - self.busy_s)
+
+    def _compute(self, seconds: float, parallel_share: float) -> None:
+        turns = round(seconds * parallel_share / self.parallel_s) if parallel_share else 0
+        serial = round(seconds * (1 - parallel_share) / self.serial_s / max(1, turns))
+        for _ in range(max(1, turns)):
+            if turns:
+                self.parallel()
+            for _ in range(serial):
+                self.serial()
 
     def _on_a_gpu(self, batch: Any) -> None:
         """Copy the batch for real, which pinning makes quicker. Then wait as CUDA does, by spinning."""
@@ -105,4 +135,4 @@ class Imitation:
         self.first_copies = [*self.first_copies, copied - began][:ENOUGH]
         until = copied + self.wall_s - statistics.median(self.first_copies)
         while time.perf_counter() < until:
-            self.serial.operation()
+            self.serial()

@@ -101,7 +101,7 @@ class _Indices:
 
 class _Trials:
     def __init__(self, observer: Observer, iterator: Any, order: dict[str, Any]) -> None:
-        warnings.filterwarnings("ignore", "This DataLoader will create")
+        warnings.simplefilter("ignore")  # The script has had those that are about its settings.
         iterator._labkit_epoch.ended = iterator._labkit_epoch.stopping = True
         if hasattr(iterator, "_shutdown_workers"):  # Their cores and memory go to the trials.
             iterator._shutdown_workers()

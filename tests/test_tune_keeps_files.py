@@ -1,0 +1,165 @@
+"""Whatever a tuned script does to its files, and however the tuning ends, they are put back."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import LABKIT, call, full, isolated, running, wait_for, write
+
+import labkit
+
+VANDAL = """
+    import logging, os, shutil, sqlite3, sys, time
+    from pathlib import Path
+    import numpy as np, torch
+
+    os.chdir("work")
+    logging.basicConfig(filename="appended", level=logging.INFO)
+    logging.info("more")
+    open("opened", "w").close()
+    Path("link").write_text("through a link")
+    torch.save({"step": 1}, "saved")
+    torch.jit.script(torch.nn.Linear(1, 1)).save("scripted")
+    Path("partial").write_text("new")
+    os.replace("partial", "replaced")
+    os.rename("renamed", "renamed.1")
+    os.remove("removed")
+    os.remove("latest")
+    os.symlink("saved", "latest")
+    os.truncate("cut", 1)
+    os.chmod("locked", 0o400)
+    shutil.copy("saved", "copied")
+    shutil.rmtree("emptied")
+    os.makedirs("emptied/new/deep")
+    os.rename("moved", "elsewhere")
+    np.memmap("mapped", mode="r+")[:] = 0
+    database = sqlite3.connect("database")
+    database.executescript("pragma journal_mode = wal; create table later (x)")
+
+    class Slow:
+        def __len__(self):
+            return 10**5
+        def __getitem__(self, index):
+            Path("by a worker").write_text(str(index))
+            return time.sleep(0.04) or index
+
+    for step, _ in enumerate(torch.utils.data.DataLoader(Slow(), num_workers=1)):
+        time.sleep(0.02)
+        Path("../ready").touch()
+        assert step < 2 or sys.argv[1] != "crash"
+"""
+NAMES = "appended opened target saved scripted replaced renamed removed cut locked copied mapped"
+
+
+@pytest.fixture
+def before():
+    for folder in ("work/emptied/empty", "work/moved/inner"):
+        os.makedirs(folder)
+    for name in [*NAMES.split(), "by a worker", "emptied/one", "moved/inner/two"]:
+        Path("work", name).write_text(f"The work in {name}")
+    os.symlink("target", "work/link")
+    os.symlink("removed", "work/latest")
+    sqlite3.connect("work/database").executescript("create table earlier (x)").connection.close()
+    write("train.py", VANDAL)
+    return state()
+
+
+def state():
+    def of(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        status = path.stat()
+        return path.is_file() and (path.read_bytes(), status.st_mode, status.st_mtime_ns)
+
+    return {str(path.relative_to("work")): of(path) for path in Path("work").rglob("*")}
+
+
+def lost(before):
+    now = state()
+    return [name for name in before if now.get(name, "gone") != before[name]]
+
+
+def test_after_a_tuning_every_file_is_as_it_was_and_the_new_ones_are_listed(before):
+    tuning = labkit.tune([sys.executable, "train.py", "goes on"])
+    assert lost(before) == []
+    new = "ready, work/elsewhere, work/emptied/new and work/renamed.1"
+    assert f"The script made {new}." in repr(tuning)
+    assert not list(Path("work").glob("database-*"))
+
+
+def test_after_a_crash_too(before):
+    with pytest.raises(labkit.LabkitError, match="(?s)AssertionError.*The script made"):
+        labkit.tune([sys.executable, "train.py", "crash"])
+    assert lost(before) == []
+
+
+@pytest.mark.parametrize(
+    ("whom", "number"),
+    [
+        ("labkit", signal.SIGKILL),
+        pytest.param("everyone", signal.SIGINT, marks=full),
+        pytest.param("everyone", signal.SIGTERM, marks=full),
+        pytest.param("the keeper", signal.SIGKILL, marks=full),
+    ],
+)
+def test_after_a_signal_too(before, whom, number):
+    os.mkdir("tmp")
+    command = [*LABKIT, "tune", "--", sys.executable, "train.py", "goes on"]
+    tuner = subprocess.Popen(command, env={**os.environ, "TMPDIR": os.path.abspath("tmp")})
+    wait_for(Path("ready").exists)
+    everyone = [psutil.Process(tuner.pid), *psutil.Process(tuner.pid).children(recursive=True)]
+    assert lost(before)
+    for process in {"labkit": everyone[:1], "the keeper": everyone[1:2]}.get(whom, everyone):
+        process.send_signal(number)
+    tuner.wait(60)
+    wait_for(lambda: not running(everyone), 30)
+    assert lost(before) == []
+    assert not list(Path("tmp").glob("labkit-*"))
+
+
+@full
+def test_a_file_that_cannot_be_copied_aside_is_not_changed():
+    os.mkdir("tmp")
+    Path("large").write_bytes(bytes(2**24))
+    script = write("train.py", "open('large', 'w')")
+    command = [
+        "env",
+        f"TMPDIR={os.path.abspath('tmp')}",
+        *LABKIT,
+        "tune",
+        "--",
+        sys.executable,
+        script,
+    ]
+    done = call(isolated("mount -t tmpfs -o size=8m none tmp", command))
+    assert "Set TMPDIR to a disk with room" in done.stderr
+    assert Path("large").stat().st_size == 2**24
+
+
+@full
+@pytest.mark.parametrize(
+    ("package", "writes"),
+    [
+        (
+            "safetensors",
+            "import safetensors.torch as s, torch; s.save_file({'a': torch.ones(1)}, 'kept')",
+        ),
+        ("h5py", "import h5py; h5py.File('kept', 'w').close()"),
+        (
+            "pyarrow",
+            "import pyarrow as a, pyarrow.parquet as p; p.write_table(a.table({'a': [1]}), 'kept')",
+        ),
+        ("cv2", "import cv2, numpy; cv2.imwrite('kept.png', numpy.zeros((1, 1), 'uint8'))"),
+    ],
+)
+def test_what_a_library_writes_natively_is_put_back(package, writes):
+    pytest.importorskip(package)
+    files = [Path(write(name, "mine")) for name in ("kept", "kept.png")]
+    with pytest.raises(labkit.LabkitError, match="no torch DataLoader"):
+        labkit.tune([sys.executable, write("train.py", writes)])
+    assert [file.read_text() for file in files] == ["mine", "mine"]

@@ -181,7 +181,7 @@ class Tuning:
         trial, waiting = search.latest(choice), 1 - self.rate(choice) / self.ceiling
         if waiting > 0.15 and search.step_s > 0.001 and not self.unfinished:
             yield f"Training still loses {waiting:.0%} of its time to the loader."
-            if choice.num_workers and search.cores_are_full(trial):
+            if search.cores_are_full(trial):
                 yield f"More workers will not help: the job keeps its {counted(search.cores, 'core')} busy."
             yield slow_lines(trial.lines)
 
@@ -229,8 +229,9 @@ class Tuning:
             yield "No model was seen to train on this loader. For another, use --loader-at."
         if not held.on_gpu:
             yield "pin_memory was left as it is, since the job used no GPU."
+        step = duration(search.step_s) if search.step_s > 1e-5 else "no time"
         yield (
-            f"A step takes {duration(search.step_s)} for each batch. {counted(len(search.trials), 'trial')} "
+            f"A step takes {step} for each batch. {counted(len(search.trials), 'trial')} "
             f"took {self.seconds:,.0f} s. The choice is the cheapest within {1 - CLOSE:.0%} of the fastest."
         )
 

@@ -178,7 +178,10 @@ class Search:
         on_cores_s = (
             (known.cpu_s + self.step["cpu_s"] / self.step["burst"]) * known.ranks / self.cores
         )
-        least_s = max(self.step_s, on_cores_s)
+        # Where workers kept up, the rank's own work to take their batches set the pace.
+        paces = [trial.period_s for trial in self.trials if not trial.failure and trial.keeps_up]
+        taking_s = 0.8 * min(paces, default=0) if self.step["burst"] == 1 else 0
+        least_s = max(self.step_s, on_cores_s, taking_s)
         rounds = math.ceil(length / workers)
         reading_s = rounds * known.read_s + (length - (rounds - 1) * workers) * self.step_s
         return self._start_s(settings) + max(known.read_s + length * least_s, reading_s)

@@ -193,7 +193,9 @@ class Session:
         if length and length < 2 * max(
             at_least, seconds / period_s
         ):  # Short epochs are timed whole.
-            batches, at_least = None, length + 1
+            batches = None
+            if length <= 3 * at_least:
+                at_least = length + 1
         if plan.purpose == "counting":
             batches, at_least, seconds = None, 0, 0
             at_most_s = COUNT_S * (

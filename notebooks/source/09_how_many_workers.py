@@ -286,7 +286,8 @@ tuning
 
 # %% [markdown]
 # The dashed **ceiling** is the speed that the job would have if it never waited. `tuning.best` holds
-# the settings, to use as `DataLoader(dataset, batch_size=16, **tuning.best)`.
+# the settings, to use as `DataLoader(dataset, batch_size=16, **tuning.best)`. A setting that would be
+# faster, but could change your data, is kept apart in `tuning.further`, with what to check first.
 #
 # A whole script needs no `step`, and no change. In a terminal:
 #
@@ -296,7 +297,8 @@ tuning
 # ```
 #
 # `watch` says whether the loader is the bottleneck, and names the slow lines. `tune` finds the
-# settings. Both run your script for real, so it writes its logs and checkpoints as usual. If you
+# settings. `watch` runs your script for real, so it writes its logs and checkpoints as usual. `tune`
+# holds it after a few steps, and afterwards puts back the files that it changed. If you
 # started with `python3 start.py`, type `python3 start.py tune -- python train.py`.
 #
 # ## Explore

@@ -203,6 +203,8 @@ def _observer_of(iterator: Any) -> tuple[Observer | None, Any]:
 
 def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
     index = original(iterator, *args, **kwargs)
+    if trials.running:
+        return index
     observer, epoch = _observer_of(iterator)
     if observer and epoch is observer.first_epoch and len(observer.indices) < trials.COMPARED:
         observer.indices.append(index[:] if type(index) is list else index)
@@ -210,8 +212,8 @@ def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwarg
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
-    observer, epoch = _observer_of(iterator)
-    if observer is None:
+    observer, epoch = (None, None) if trials.running else _observer_of(iterator)
+    if observer is None or epoch is None:
         return original(iterator)
     with guard:
         observer.asked()

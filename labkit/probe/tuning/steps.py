@@ -52,7 +52,7 @@ def usual(gaps: list[Gap], crowded: list[Gap]) -> events.Step | None:
         return None
     wall_s, cpu_s = sum(gap.wall_s for gap in chosen), sum(gap.cpu_s for gap in chosen)
     if wall_s < NO_STEP_S * per_step and not chosen[-1].trained:
-        wall_s, cpu_s = 1e-6, 0.0  # That time is the probe's own.
+        wall_s, cpu_s = 1e-6 * per_step, 0.0  # That time is the probe's own.
     crowded_s = statistics.median(gap.wall_s for gap in crowded) if crowded else None
     return events.Step(
         burst=count, wall_s=wall_s / per_step, cpu_s=cpu_s / per_step, crowded_s=crowded_s

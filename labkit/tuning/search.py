@@ -199,14 +199,18 @@ class Search:
         ]
         return near.start_s * turns[0] / turns[1]
 
+    def _has_failed(self, settings: Settings) -> bool:
+        """Return whether a trial with as many workers or fewer, started alike, has failed."""
+        failed = [trial.settings for trial in self.trials if trial.failure]
+        alike = [one for one in failed if one.start_method == settings.start_method]
+        return any(0 < one.num_workers <= settings.num_workers for one in alike)
+
     def _may_try(self, settings: Settings) -> bool:
         """Return whether settings may fit, by the nearest trial. Nothing above a failure is tried."""
         if not settings.num_workers:  # The rank would not call worker_init_fn.
             return not (self.held.sets_up_workers and self.today.num_workers)
-        for failed in (trial.settings for trial in self.trials if trial.failure):
-            same_start = failed.num_workers and failed.start_method == settings.start_method
-            if same_start and settings.num_workers >= failed.num_workers:
-                return False
+        if self._has_failed(settings):
+            return False
         known = [trial for trial in self.trials if trial.memory_mib and not trial.failure]
         if not known or all(
             settings < t.settings and (t.memory_mib or 0) > self.limit_mib for t in known
@@ -283,7 +287,7 @@ class Search:
             for idea in list(self._modelled(known, like, lambda _: True))[:1]:
                 usual = restarting._replace(num_workers=idea.num_workers)
                 time_s = WORTH_A_CHANGE * self.epoch_s(known, idea)
-                pays = time_s < self.epoch_s(known, usual) or not self._may_try(usual)
+                pays = time_s < self.epoch_s(known, usual) or self._has_failed(usual)
                 if (
                     idea.num_workers
                     and pays

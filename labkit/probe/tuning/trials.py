@@ -103,6 +103,7 @@ class _Trials:
     def __init__(self, observer: Observer, iterator: Any, order: dict[str, Any]) -> None:
         warnings.simplefilter("ignore")  # The script has had those that are about its settings.
         iterator._labkit_epoch.ended = iterator._labkit_epoch.stopping = True
+        iterator._sampler_iter = None  # Its list of indices would count twice.
         if hasattr(iterator, "_shutdown_workers"):  # Their cores and memory go to the trials.
             iterator._shutdown_workers()
             getattr(iterator, "_task_info", {}).clear()

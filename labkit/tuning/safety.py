@@ -74,7 +74,7 @@ def from_trials(
             elif not shared and _differs(held, trials[0], trial):
                 text = "Find out why the same indices gave other samples with these workers."
                 yield Hazard(text, range(workers) if workers > today else range(workers + 1, 999))
-    yield from _repeated_draws(trials, today)
+    yield from _repeated_draws(held, trials, today)
 
 
 def _shared(trial: Trial, today: int) -> Iterator[Hazard]:
@@ -101,7 +101,7 @@ def _digests(trial: Trial, pid: int) -> list[str | None]:
     return next((end.digests for end in trial.ends if end.pid == pid), [])
 
 
-def _repeated_draws(trials: list[Trial], today: int) -> Iterator[Hazard]:
+def _repeated_draws(held: events.Held, trials: list[Trial], today: int) -> Iterator[Hazard]:
     """Each trial's workers stand for one epoch's, so no two of them may start a generator alike."""
     starts: Counter[tuple[int | None, str, str | None]] = Counter()
     for trial in trials:
@@ -110,6 +110,8 @@ def _repeated_draws(trials: list[Trial], today: int) -> Iterator[Hazard]:
             if reader.role == "worker" and not reader.reseeds and not shuffles_alike:
                 starts.update((reader.rank, p, t[0]) for p, t in (reader.generators or {}).items())
     repeated = [path for (_, path, _), count in starts.items() if count > 1]
+    if not today and not held.sets_up_workers:  # Nothing would seed a generator of the dataset's.
+        repeated += [path for _, path, _ in starts if not path.startswith("the global")]
     for trial in trials:
         found = CHECKS["repeated-randomness"].run(trial.evidence)
         repeated += [str(one.where) for one in found if one.severity == "problem"]

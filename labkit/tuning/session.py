@@ -76,11 +76,9 @@ class Session:
     def _why_stop(self) -> str | None:
         if self.is_interrupted():
             return "it was interrupted"
-        return (
-            "its time was up"
-            if time.time() > self.deadline
-            else self.recorder.run.meta.get("incomplete")
-        )
+        if time.time() > self.deadline:
+            return "its time was up"
+        return self.recorder.run.meta.get("incomplete")
 
     def _send(self, **order: Any) -> Waiting:
         self._order |= order
@@ -116,10 +114,8 @@ class Session:
         steps = [one.step for one in held if one.step]
         if not steps:
             return
-        self.ranks, self.launch_s = (
-            {one.pid for one in held},
-            time.time() - self.recorder.run.meta["began"],
-        )
+        self.ranks = {one.pid for one in held}
+        self.launch_s = time.time() - self.recorder.run.meta["began"]
         first = min(held, key=lambda one: one.pid)
         self.search = Search(
             first,
@@ -162,45 +158,54 @@ class Session:
 
     def _why_refuse(self) -> str | None:
         for group in self.all(events.JoinedGroup):
-            if group.environment.get("LOCAL_WORLD_SIZE", str(group.world_size)) != str(
-                group.world_size
-            ):
+            on_this_node = group.environment.get("LOCAL_WORLD_SIZE")
+            if on_this_node not in (None, str(group.world_size)):
                 return "The job spans several nodes. Tune it on one, since the settings count per rank."
+        if any(seen.wanted for seen in self.all(events.Seen)):
+            return None
         latest = {(one.pid, *one.lines): one for one in self.all(events.OwnIterator)}
-        for one in (
-            latest.values() if not any(seen.wanted for seen in self.all(events.Seen)) else ()
-        ):
+        for one in latest.values():
             if not one.followed and time.time() > one.t + UNFOLLOWED_S:
                 where = "".join(f" at {line}" for line in one.lines[:1])
                 return f"The {one.kind}{where} cannot be tuned: it reads without torch's iterators."
         return None
 
-    def _trial(self, search: Search, plan: Plan) -> Waiting:
-        """Run one trial. A job that is slow to start is a large one, and worth a longer look."""
-        settings, again = plan.settings, plan.purpose == "measuring again"
-        seconds = min(10, max(1, self.launch_s / 8)) * (1.5 if again else 1)
-        period_s, length = search.held.period_s, None
-        for known in [trial for trial in search.trials if not trial.failure][-1:]:
-            length = known.length
-            period_s = max(search.step_s, known.read_s / (settings.num_workers or 1), 1e-5)
-        unit = math.lcm(settings.num_workers or 1, search.step["burst"])
-        unit = unit if unit < 200 else search.step["burst"]
-        at_least = max(ROUNDS * (settings.num_workers or 1), 2 * search.step["burst"])
-        batches: int | None = unit * math.ceil(max(at_least, seconds / period_s) / unit)
-        at_most_s = 1.5 * seconds
-        if batches and search.step["burst"] > 1:  # The last step is timed by the batch after it.
-            batches, at_least = batches + 1, batches + 1
-        if length and length < 2 * max(
-            at_least, seconds / period_s
-        ):  # Short epochs are timed whole.
-            batches = None
-            if length <= 3 * at_least:
-                at_least = length + 1
+    def _extent(self, search: Search, plan: Plan) -> dict[str, Any]:
+        """Return how much a trial reads: `batches`, or if those take over `at_most_s`, `at_least`.
+
+        Without `batches`, it reads whole epochs for `seconds`.
+        """
         if plan.purpose == "counting":
-            batches, at_least, seconds = None, 0, 0
-            at_most_s = COUNT_S * (
-                search.counts[0].settings.num_workers + 1 if search.counts else 1
-            )
+            # Today's settings get as long as the choice's workers had together.
+            shares = search.counts[0].settings.num_workers + 1 if search.counts else 1
+            return {"batches": None, "at_least": 0, "seconds": 0, "at_most_s": COUNT_S * shares}
+        # A job that is slow to start is a large one, and worth a longer look.
+        seconds = min(10, max(1, self.launch_s / 8))
+        seconds *= 1.5 if plan.purpose == "measuring again" else 1
+        readers, burst = plan.settings.num_workers or 1, search.step["burst"]
+        period_s, length = search.held.period_s, None
+        if known := [trial for trial in search.trials if not trial.failure]:
+            period_s = max(search.step_s, known[-1].read_s / readers, 1e-5)
+            length = known[-1].length
+        at_least = max(ROUNDS * readers, 2 * burst)
+        wanted = max(at_least, seconds / period_s)
+        unit = math.lcm(readers, burst) if math.lcm(readers, burst) < 200 else burst
+        batches: int | None = unit * math.ceil(wanted / unit)
+        if batches and burst > 1:  # The last step is timed by the batch after it.
+            batches = at_least = batches + 1
+        if length and length < 2 * wanted:
+            batches = None
+            at_least = length + 1 if length <= 3 * at_least else at_least
+        return {
+            "batches": batches,
+            "at_least": at_least,
+            "seconds": seconds,
+            "at_most_s": 1.5 * seconds,
+        }
+
+    def _trial(self, search: Search, plan: Plan) -> Waiting:
+        """Order one trial, and return it once every rank has ended it."""
+        settings, again = plan.settings, plan.purpose == "measuring again"
         slowest_s = max((trial.measures.first_batch_s or 0 for trial in search.trials), default=0)
         timeout_s = 15 + self.launch_s + 3 * slowest_s * settings.num_workers  # Then it hangs.
         yield from self._send(
@@ -208,12 +213,9 @@ class Session:
             settings=settings._asdict(),
             step=search.step,
             with_step=plan.purpose != "counting",
-            batches=batches,
-            at_least=at_least,
-            seconds=seconds,
-            at_most_s=at_most_s,
             passes=2 if settings.persistent_workers else 1,
             timeout_s=3600 if settings == search.today else timeout_s,
+            **self._extent(search, plan),
         )
         began, outgrown = time.time(), None
         while not (ends := self._ends()):

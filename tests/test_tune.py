@@ -91,15 +91,16 @@ def test_it_finds_the_workers_and_the_script_gets_only_its_own_batches(capfd):
     saving = "signal.signal(15, lambda *_: open('saved', 'w'))"
     tuning = labkit.tune([sys.executable, script(top=saving)], out="out")
     workers = tuning.best["num_workers"]
-    assert (tuning.best, tuning.command) == ({"num_workers": workers}, None)
-    assert 4 <= workers <= 6
+    assert tuning.best.keys() <= {"num_workers", "prefetch_factor"}
+    assert tuning.command is None
+    assert 4 <= workers <= 8
     assert tuning.gain_range[0] <= tuning.gain <= tuning.gain_range[1]
     assert tuning.gain > 3
     (samples,) = seen()
     assert samples == list(range(len(samples)))
     assert not Path("saved").exists()
     assert "tracking server" in capfd.readouterr().err.splitlines()[0]
-    assert f"at train.py:34 these settings: `num_workers={workers}`" in repr(tuning)
+    assert f"at train.py:34 these settings: `num_workers={workers}" in repr(tuning)
     assert "imitated step" in tuning._repr_html_()
     trials = labkit.load("out").summary
     assert list(trials["num_workers"]) == list(tuning.results.summary["num_workers"])

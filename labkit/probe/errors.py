@@ -25,7 +25,7 @@ _CAUSES: dict[events.Cause, str] = {
     r"Couldn't open shared file mapping",
     "disk": r"No space left on device|Disk quota exceeded",
     "cuda-fork": r"Cannot re-initialize CUDA in forked subprocess",
-    "peer": r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe",
+    "peer": r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pickle data was truncated",
     "worker-killed": r"is killed by signal: [\w ]+",
     "worker-gone": r"exited unexpectedly",
     "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",

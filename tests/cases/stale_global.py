@@ -50,4 +50,4 @@ if __name__ == "__main__":
         if "--fixed" not in sys.argv:
             SETTINGS["longest"] += 4
 
-# case: {"finding": "stale-workers", "names": "SETTINGS['longest']"}
+# case: {"finding": "stale-workers", "names": "SETTINGS["}

@@ -176,9 +176,10 @@ def _read_s(trace: Trace, fetches: list[events.Fetches]) -> float:
         return 0
     first = trace.by_pid(events.FirstFetch)
     firsts = [first[pid].t - first[pid].began for pid in readers & first.keys()]
-    if firsts and effort.batches >= 2 * len(firsts):
-        return max(0, effort.seconds - sum(firsts)) / (effort.batches - len(firsts))
-    return min(effort.usual_s, effort.seconds / effort.batches)
+    read_s = min(effort.usual_s, effort.seconds / effort.batches)
+    if firsts and effort.batches >= 2 * len(firsts):  # The mean also counts rare slow batches.
+        read_s = max(read_s, (effort.seconds - sum(firsts)) / (effort.batches - len(firsts)))
+    return read_s
 
 
 def _why(column: str, row: rows.Summary, trace: Trace) -> str:

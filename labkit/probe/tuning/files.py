@@ -110,10 +110,11 @@ def keep(path: Any, follow: bool = True, whole_folder: bool = False) -> None:
                 for inner in (*folders, *names):
                     _keep_once(os.path.join(parent, inner))
     except OSError as error:
-        raise PermissionError(
+        message = (  # It is raised in the script, where labkit's own errors are not at hand.
             f"labkit tune cannot copy {real} aside ({error.strerror}), so it lets nothing change it. "
             "Set TMPDIR to a disk with room for it."
-        ) from None
+        )
+        raise PermissionError(message) from None
     finally:
         _this_thread.busy = False
 

@@ -140,7 +140,7 @@ class Search:
                 yield choice._replace(
                     num_workers=math.ceil(workers * min(2, trial.period_s / self.step_s))
                 )
-            elif wait_s > 0.005:  # Taking a batch from a worker can take this long.
+            elif wait_s > 0.005 and not self.computed_from:  # Taking a batch can take this long.
                 yield choice._replace(prefetch_factor=min(MAX_PREFETCH, 2 * choice.prefetch_factor))
                 yield choice._replace(num_workers=math.ceil(1.5 * workers))
         fewer = max((one for one in usable if one.num_workers < workers), default=None)

@@ -80,11 +80,19 @@ def test_a_crash_at_a_workers_exit_blames_no_sample_and_is_a_problem_only_if_the
     script_fails,
 ):
     script = f"""\
-        import atexit, contextlib, os, resource
+        import atexit, contextlib, os, resource, time
         from torch.utils.data import DataLoader
 
+        def crash():
+            # torch raises only if SIGCHLD comes before `join` has collected the worker. A child
+            # that keeps the worker's pipe open for a moment decides that race.
+            if not os.fork():
+                time.sleep(1)
+                os._exit(0)
+            os.abort()
+
         def crash_at_exit(worker):
-            atexit.register(os.abort)
+            atexit.register(crash)
 
         if __name__ == "__main__":
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -99,6 +107,7 @@ def test_a_crash_at_a_workers_exit_blames_no_sample_and_is_a_problem_only_if_the
     found = finding(results, "worker-killed")
     assert re.search("SIGABRT.*had finished its work", found.message)
     assert "one by one" not in found.fix
+    assert results.summary["exit_code"][0] == script_fails
     assert ("worker-killed" in set(problems(results)["code"])) == script_fails
 
 

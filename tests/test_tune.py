@@ -143,6 +143,15 @@ SPOILED = {
         1,
         "length of an epoch",
     ),
+    "a long stream with a quota for each worker": (
+        {
+            "data": "Stream()",
+            "top": "import itertools; whole = Stream.__iter__\n"
+            "Stream.__iter__ = lambda self: itertools.islice(whole(self), 5000)",
+        },
+        1,
+        "too long to count",
+    ),
     "a stream that moves on": (
         {"data": "Stream()", "share": "share(); self.position = 1"},
         0,
@@ -316,6 +325,25 @@ def test_a_mapped_file_does_not_count_against_the_limit():
     tuning = tune(top=top, item=item, memory_mib=700)
     assert tuning.best["num_workers"] >= 3
     assert tuning.results.summary["peak_mib"].max() > 1000
+
+
+def test_a_thread_that_reads_a_short_epoch_of_unknown_length_gets_all_of_it():
+    source = """
+        import threading, torch
+
+        class Five:
+            def __iter__(self):
+                return iter(range(5))
+
+        def read():
+            loader = torch.utils.data.DataLoader(range(5), sampler=Five())
+            open("read", "w").write(str([int(batch) for batch in loader]))
+
+        threading.Thread(target=read).start()
+        """
+    with pytest.raises(labkit.LabkitError, match="Nothing was tuned"):
+        labkit.tune([sys.executable, write("train.py", source)])
+    assert Path("read").read_text() == "[0, 1, 2, 3, 4]"
 
 
 def test_a_trial_that_fails_is_a_result():

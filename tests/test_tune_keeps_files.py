@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,10 @@ import pytest
 from helpers import LABKIT, call, full, isolated, running, wait_for, write
 
 import labkit
+from labkit.probe.tuning import copies
 
 VANDAL = """
-    import logging, os, shutil, sqlite3, sys, time
+    import logging, os, shutil, sqlite3, subprocess, sys, time
     from pathlib import Path
     import numpy as np, torch
 
@@ -38,6 +40,9 @@ VANDAL = """
     os.makedirs("emptied/new/deep")
     os.rename("moved", "elsewhere")
     np.memmap("mapped", mode="r+")[:] = 0
+    os.system("rm -rf swept/* && cp saved by-cp; echo more >> by-echo")
+    subprocess.run(["mv", "by-mv", "swept"])
+    Path("lab-journal").write_text("no database")
     database = sqlite3.connect("database")
     database.executescript("pragma journal_mode = wal; create table later (x)")
 
@@ -54,11 +59,12 @@ VANDAL = """
         assert step < 2 or sys.argv[1] != "crash"
 """
 NAMES = "appended opened target saved scripted replaced renamed removed cut locked copied mapped"
+NAMES += " by-cp by-echo by-mv swept/three"
 
 
 @pytest.fixture
 def before():
-    for folder in ("work/emptied/empty", "work/moved/inner"):
+    for folder in ("work/emptied/empty", "work/moved/inner", "work/swept"):
         os.makedirs(folder)
     for name in [*NAMES.split(), "by a worker", "emptied/one", "moved/inner/two"]:
         Path("work", name).write_text(f"The work in {name}")
@@ -87,9 +93,35 @@ def lost(before):
 def test_after_a_tuning_every_file_is_as_it_was_and_the_new_ones_are_listed(before):
     tuning = labkit.tune([sys.executable, "train.py", "goes on"])
     assert lost(before) == []
-    new = "ready, work/elsewhere, work/emptied/new and work/renamed.1"
+    new = "ready, work/elsewhere, work/emptied/new, work/lab-journal, work/renamed.1 and work/swept/by-mv"
     assert f"The script made {new}." in repr(tuning)
     assert not list(Path("work").glob("database-*"))
+
+
+def test_what_a_launch_script_writes_is_put_back():
+    os.mkdir("logs")
+    files = [Path(write(name, "mine")) for name in ("logs/out", "logs/errors", "last.pt")]
+    script = """
+        OUT=logs
+        if true; then rm -f *.pt; fi
+        cd "$OUT"
+        echo trains 2> errors | tee ../${OUT}/out
+        """
+    with pytest.raises(labkit.LabkitError, match="no torch DataLoader"):
+        labkit.tune(["bash", write("launch.sh", script)])
+    assert [file.read_text() for file in files] == ["mine"] * 3
+
+
+@pytest.mark.quick
+def test_what_another_job_adds_to_a_file_meanwhile_is_not_lost():
+    log, kept = Path(write("log", "before")).absolute(), Path("kept")
+    kept.mkdir()
+    copies.keep(str(kept), str(log))
+    for step in ((kept / copies.HELD).touch, lambda: log.write_text("before, and another job's")):
+        time.sleep(0.05)
+        step()
+    (aside,) = copies.undo(kept).new
+    assert (log.read_text(), aside.read_text()) == ("before", "before, and another job's")
 
 
 def test_after_a_crash_too(before):

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -119,7 +120,7 @@ def _words(command: Sequence[StrPath] | StrPath) -> list[str]:
         raise InvalidType(
             f'{command!r:.80} is no command. Give one, such as ["python", "train.py"].'
         )
-    words = _split(command) if isinstance(command, str) else list(map(str, command))
+    words = split(command) if isinstance(command, str) else list(map(str, command))
     # Only the program and its script: what ~ means in an argument is the script's business.
     return [
         os.path.expanduser(word) if not spot or word.endswith((".py", ".sh")) else word
@@ -127,7 +128,12 @@ def _words(command: Sequence[StrPath] | StrPath) -> list[str]:
     ]
 
 
-def _split(command: str) -> list[str]:
+def join(words: list[str]) -> str:
+    """Return a command as this system's shell takes it."""
+    return shlex.join(words) if host.system.posix else subprocess.list2cmdline(words)
+
+
+def split(command: str) -> list[str]:
     try:
         # On Windows a backslash is part of a path, and no escape.
         return shlex.split(command if host.system.posix else command.replace("\\", "\\\\"))

@@ -31,7 +31,7 @@ from labkit.host.tree import (
     serves_others,
 )
 from labkit.launch.mailbox import Mailbox
-from labkit.launch.undo import undo
+from labkit.probe.tuning.copies import undo
 
 Poll = Callable[[], int | None]
 SAME_SIGNAL_S = 0.25  # A sender that signals every process gets round to all of them in this time.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable
 
 # The ids of all such threads, so that their CPU time is not blamed on a library.
 native_ids: set[int] = set()
@@ -21,8 +20,7 @@ class Background:
         """`threading` would show the thread to the script."""
         if self.running.acquire(False):
             self.stay.acquire(False)
-            with _signals_blocked():
-                _thread.start_new_thread(self._begin, ())
+            start_thread(self._begin)
 
     def stop(self) -> None:
         """Before a fork, which is safest without threads."""
@@ -39,15 +37,14 @@ class Background:
         """The thread's work."""
 
 
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Block every signal, so that a thread that starts meanwhile never takes one of the script's."""
+def start_thread(work: Callable[[], None]) -> None:
+    """Start a thread with every signal blocked, so that it never takes one of the script's."""
     if not hasattr(signal, "pthread_sigmask"):
-        yield
+        _thread.start_new_thread(work, ())
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        yield
+        _thread.start_new_thread(work, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

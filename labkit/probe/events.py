@@ -509,6 +509,7 @@ class Held(Event, name="held"):
     changed: list[str]  # Parts of the dataset that have changed since `iter`, or will.
     closable: list[str]  # Its compiled objects that can be closed, and so are handles.
     uneven_stream: str | None  # Why a stream's epoch depends on the number of workers.
+    plainly_split: bool  # A stream's own code deals out a whole, and has no quota for a worker.
 
 
 @dataclass

@@ -18,9 +18,8 @@ RUN = os.environ.get("LABKIT_RUN", "")
 SCRATCH = os.environ.get("LABKIT_SCRATCH", "")
 # A user's own script is watched: keep none of its text, and never make it wait for long.
 WATCHING = os.environ.get("LABKIT_MODE") == "watch"
-TUNING = os.environ.get(
-    "LABKIT_TUNE", ""
-)  # Under `tune`, the folder for copies of the user's files.
+# Under `tune`, the folder for copies of the user's files.
+TUNING = os.environ.get("LABKIT_TUNE", "")
 # Past the first size only failures are written, and past the second nothing.
 FULL_BYTES, LIMIT_BYTES = 16 * 2**20, 17 * 2**20
 

@@ -16,7 +16,7 @@ from . import own_job
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CYTHON = (".pyx", ".pxi", ".pxd")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_FRAMEWORKS = {
+FRAMEWORKS = {
     "accelerate": "accelerate",
     "lightning": "lightning",
     "lightning_fabric": "lightning",
@@ -49,8 +49,8 @@ def framework() -> str | None:
     """Return "lightning" or "accelerate" if that framework led to this call."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _FRAMEWORKS:
-            return _FRAMEWORKS[package]
+        if package in FRAMEWORKS:
+            return FRAMEWORKS[package]
     return None
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from labkit.analysis.findings.bottleneck import slow_lines
 from labkit.analysis.findings.evidence import grouped
 from labkit.analysis.labels import duration, number
 from labkit.analysis.results import Results
+from labkit.api import watch
 from labkit.probe import own_job
 from labkit.text import counted, listed
 from labkit.tuning import picture, safety, terms
@@ -47,9 +47,9 @@ class Tuning:
             return None
         held, answer = self.search.held, self._arguments(self.search.choice())
         changes = {name: v for name, v in answer.items() if v != held.settings.get(name, ...)}
-        words = shlex.split(self.given) if isinstance(self.given, str) else self.given
+        words = watch.split(self.given) if isinstance(self.given, str) else self.given
         changed = terms.command_with(words, held, changes)
-        return shlex.join(changed) if changed and isinstance(self.given, str) else changed
+        return watch.join(changed) if changed and isinstance(self.given, str) else changed
 
     @property
     def gain(self) -> float:
@@ -147,7 +147,7 @@ class Tuning:
             unless = ", unless you make a change from below" if len(self.further) else ""
             return f"{lead}Keep what you have{unless}: `{choice}`."
         if command and show_command:
-            return f"{lead}Run: `{command if isinstance(command, str) else shlex.join(command)}`"
+            return f"{lead}Run: `{command if isinstance(command, str) else watch.join(command)}`"
         if choice != search.choice(pasted=True):
             return f"{lead}Set `{search.computed_from}` to {choice.num_workers}, where it gets its value."
         loader = (

@@ -27,8 +27,8 @@ SPLIT = (
     "all of it. The gain holds if a worker skips the others' samples without reading them."
 )
 UNPROVEN = (
-    "Check that each worker reads its own share of the stream. It draws random numbers, and an epoch "
-    "was too long to count."
+    "Check that each worker reads its own share of the stream, and that an epoch's length does not "
+    "depend on their number. An epoch was too long to count."
 )
 COMPUTED = (
     "The script computes each worker's share of an epoch from `{}`, so change that value itself."
@@ -145,7 +145,7 @@ def _stream(
         yield Hazard(SPLIT, safe)
     elif held.uneven_stream:
         yield Hazard(f"Check the length of an epoch: {held.uneven_stream}.", safe)
-    elif random and not asked["num_workers"].by_library:
+    elif (random or not held.plainly_split) and not asked["num_workers"].by_library:
         yield Hazard(UNPROVEN, safe)
 
 

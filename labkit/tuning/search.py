@@ -175,9 +175,7 @@ class Search:
             return length * known.period_s * (known.measures.samples_per_s or 0) / known.rate
         if not workers:
             return length * (known.read_s + self.step_s)
-        on_cores_s = (
-            (known.cpu_s + self.step["cpu_s"] / self.step["burst"]) * known.ranks / self.cores
-        )
+        on_cores_s = self._cpu_s(known) / self.cores
         # Where workers kept up, the rank's own work to take their batches set the pace.
         paces = [trial.period_s for trial in self.trials if not trial.failure and trial.keeps_up]
         taking_s = 0.8 * min(paces, default=0) if self.step["burst"] == 1 else 0
@@ -231,10 +229,12 @@ class Search:
             self.shared_mib or math.inf
         )
 
+    def _cpu_s(self, trial: Trial) -> float:
+        """Return the CPU time that one batch for each rank takes, reading and step together."""
+        return (trial.cpu_s + self.step["cpu_s"] / self.step["burst"]) * trial.ranks
+
     def cores_are_full(self, trial: Trial) -> bool:
-        busy = (
-            (trial.cpu_s + self.step["cpu_s"] / self.step["burst"]) * trial.ranks / trial.period_s
-        )
+        busy = self._cpu_s(trial) / trial.period_s
         return busy > max(0.75 * self.cores, self.cores - 0.6 * trial.ranks)
 
     def _count_a_streams_epoch(self, choice: Settings) -> Iterator[Plan]:

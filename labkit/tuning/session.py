@@ -36,6 +36,7 @@ class Session:
     grace_s: float
     is_interrupted: Callable[[], bool]
     tell: Callable[[str], None]
+    on_held: Callable[[], None] = lambda: None
     search: Search | None = None
     refusal: str | None = None
     unfinished: str | None = "the job ended"
@@ -114,6 +115,7 @@ class Session:
         steps = [one.step for one in held if one.step]
         if not steps:
             return
+        self.on_held()
         self.ranks = {one.pid for one in held}
         self.launch_s = time.time() - self.recorder.run.meta["began"]
         first = min(held, key=lambda one: one.pid)

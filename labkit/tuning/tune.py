@@ -23,8 +23,9 @@ from labkit.host import machine
 from labkit.host.files import StrPath, make_folder, write_bytes, write_text
 from labkit.launch import command, limits
 from labkit.launch.supervise import Control, Job, supervise
-from labkit.launch.undo import undo
 from labkit.probe import events
+from labkit.probe.tuning.copies import HELD, undo
+from labkit.probe.tuning.files import keep_what_changes
 from labkit.records.run import Run
 from labkit.tuning.answer import Tuning, new_files_text
 from labkit.tuning.session import Session
@@ -33,8 +34,8 @@ DEFAULT_SECONDS = 900
 FOR_REAL = (
     "Your command will run for real for a few steps. It is then held for the trials, and killed. Files "
     "that it changes are put back, and new ones are listed. labkit cannot undo what goes to a server, "
-    "such as a tracking server or a remote database, or what other programs and unknown native code "
-    "write. Ctrl-C gives the best so far."
+    "such as a tracking server or a remote database, or what unknown native code, or a program other "
+    "than the shell, rm, mv, cp and tee, writes. Ctrl-C gives the best so far."
 )
 
 
@@ -95,8 +96,11 @@ def _run(
     """Run the job under the session, put its files back, and return the run and the new files."""
     copies = Path(tempfile.mkdtemp(prefix="labkit-copies-")).resolve()
 
+    session.on_held = (copies / HELD).touch
+
     def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
         argv, variables = job.prepare(scratch)
+        keep_what_changes(argv, str(copies))  # A launch script has no probe in it.
         return argv, {
             **variables,
             "LABKIT_TUNE": str(copies),

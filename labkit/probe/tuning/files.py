@@ -1,29 +1,22 @@
-"""Copies each file aside just before the script changes it. `labkit.launch.undo` puts it back.
+"""Notices that the script is about to change a file, and has the file copied aside first.
 
-Python's audit events announce its own writes, renames and removals. A few libraries write from
-native code, so their functions are wrapped. Other native code and other programs are not seen.
+Python's audit events announce its own writes, renames and removals, and the commands that it runs.
+A few libraries write from native code, so their functions are wrapped.
 """
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import os
-import shutil
-import stat
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from ..hooks import wrap
 from ..log import SCRATCH, TUNING
+from . import copies, shell
 
-RECORD, CONTENT = "record", "content"
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_LEFT_ALONE = ("/dev/", "/proc/", "/sys/")
 _NATIVE_WRITERS = (
     ("torch.serialization", "save"),
     ("torch.jit._serialization", "save"),
@@ -42,7 +35,6 @@ _NAMES = {
     "os.link": [(1, 3)],
     "os.symlink": [(1, 2)],
 }
-_kept: set[str] = set()
 _this_thread = threading.local()
 
 
@@ -56,19 +48,32 @@ def install() -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         if arguments[2] & _WRITES:
-            keep(arguments[0])
+            _keep(arguments[0])
     elif event in _NAMES:
         for path, folder in _NAMES[event]:
             name = _inside(arguments[folder], arguments[path])
-            keep(name, follow=False, whole_folder=event == "os.rename")
+            _keep(name, follow=False, whole_folder=event == "os.rename")
     elif event in ("os.truncate", "os.chmod"):
-        keep(arguments[0])
+        _keep(arguments[0])
     elif event == "shutil.rmtree":
-        keep(arguments[0], whole_folder=True)
-    elif event == "sqlite3.connect":
-        name = os.fsdecode(arguments[0])
-        for ending in () if "mode=ro" in name else ("", "-wal", "-shm", "-journal"):
-            keep(name.removeprefix("file:").partition("?")[0] + ending)
+        _keep(arguments[0], whole_folder=True)
+    elif event == "sqlite3.connect" and "mode=ro" not in os.fsdecode(arguments[0]):
+        database = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0]
+        _keep(database)
+        for ending in ("-wal", "-shm", "-journal"):  # SQLite would apply a new one to the old file.
+            _keep(database + ending, temporary=True)
+    elif event == "os.system":
+        keep_what_changes(["sh", "-c", os.fsdecode(arguments[0])], TUNING)
+    elif event == "subprocess.Popen" and type(arguments[1]) is list:
+        words = [os.fsdecode(word) for word in arguments[1]]
+        keep_what_changes(words, TUNING, os.fsdecode(arguments[2] or "."))
+
+
+def keep_what_changes(command: list[str], into: str, folder: str = ".") -> None:
+    """Copy aside the files that a command is seen to change."""
+    for path in shell.changed_by(command, folder):
+        _keep(path, into, follow=False, whole_folder=True)
+        _keep(path, into)
 
 
 def _inside(descriptor: int | None, path: Any) -> Any:
@@ -80,35 +85,31 @@ def _inside(descriptor: int | None, path: Any) -> Any:
 
 def _native_write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     for argument in (*args, *kwargs.values()):
-        keep(argument)
+        _keep(argument)
     return original(*args, **kwargs)
 
 
 def _open_hdf5(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     mode = args[2] if len(args) > 2 else kwargs.get("mode")
     if mode not in (None, "r"):
-        keep(args[1] if len(args) > 1 else kwargs.get("name"))
+        _keep(args[1] if len(args) > 1 else kwargs.get("name"))
     return original(*args, **kwargs)
 
 
-def keep(path: Any, follow: bool = True, whole_folder: bool = False) -> None:
-    """Record a path as it is now, unless that was done before. If it cannot be done, raise."""
+def _keep(path: Any, into: str = TUNING, follow: bool = True, **options: bool) -> None:
+    """Copy a path aside, or what it links to if `follow`. If that cannot be done, raise."""
     if not isinstance(path, (str, bytes, os.PathLike)) or getattr(_this_thread, "busy", False):
         return
     name = os.fsdecode(path).rstrip(os.sep)
-    if name.startswith("/dev/"):  # Such as /dev/stdout, which leads to where the user sends it.
-        return
     folder, last = os.path.split(name)
     real = os.path.realpath(name) if follow else os.path.join(os.path.realpath(folder), last)
-    if real.startswith((*_LEFT_ALONE, SCRATCH, TUNING)) or "__pycache__" in real:
+    left_alone = ("/dev/", "/proc/", "/sys/", into, SCRATCH or into)
+    # /dev/stdout, for one, leads to where the user sends it.
+    if not name or name.startswith("/dev/") or real.startswith(left_alone) or "__pycache__" in real:
         return
     _this_thread.busy = True
     try:
-        _keep_once(real)
-        if whole_folder and not os.path.islink(real):
-            for parent, folders, names in os.walk(real):
-                for inner in (*folders, *names):
-                    _keep_once(os.path.join(parent, inner))
+        copies.keep(into, real, **options)
     except OSError as error:
         message = (  # It is raised in the script, where labkit's own errors are not at hand.
             f"labkit tune cannot copy {real} aside ({error.strerror}), so it lets nothing change it. "
@@ -117,39 +118,3 @@ def keep(path: Any, follow: bool = True, whole_folder: bool = False) -> None:
         raise PermissionError(message) from None
     finally:
         _this_thread.busy = False
-
-
-def _keep_once(path: str) -> None:
-    """One process makes the entry. Another that is about to write must wait until it is whole."""
-    entry = os.path.join(TUNING, hashlib.sha256(os.fsencode(path)).hexdigest()[:32])
-    while path not in _kept and not os.path.exists(os.path.join(entry, RECORD)):
-        try:
-            os.mkdir(entry)
-        except FileExistsError:
-            time.sleep(0.01)
-            continue
-        try:
-            _write_entry(path, entry)
-        except BaseException:
-            shutil.rmtree(entry)
-            raise
-    _kept.add(path)
-
-
-def _write_entry(path: str, entry: str) -> None:
-    record: dict[str, Any] = {"path": path, "t": time.time(), "kind": "absent"}
-    status = None
-    with contextlib.suppress(OSError):
-        status = os.lstat(path)
-    if status is not None:
-        record.update(kind="other", mode=stat.S_IMODE(status.st_mode), inode=status.st_ino)
-        if stat.S_ISLNK(status.st_mode):
-            record.update(kind="link", target=os.readlink(path))
-        elif stat.S_ISDIR(status.st_mode):
-            record["kind"] = "folder"
-        elif stat.S_ISREG(status.st_mode):
-            record["kind"] = "file"
-            shutil.copy2(path, os.path.join(entry, CONTENT))
-    with open(os.path.join(entry, "partial"), "w") as file:
-        json.dump(record, file)
-    os.replace(file.name, os.path.join(entry, RECORD))

@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,10 +28,10 @@ TIMED_S = 0.7  # Steps are timed for at least this long.
 # Reading without steps may be a pass for statistics, or the start of a burst. So it gets longer.
 STEPLESS_S, STEPLESS_BATCHES, STEPLESS_AT_MOST_S = 2, 130, 20
 MAX_GAPS, READ_AHEAD = 400, 12
-_FRAMEWORKS = ("accelerate.", "lightning", "pytorch_lightning.")
 
 _observers: dict[int, Observer] = {}  # By the probe's number for the loader.
 _built_at: dict[int, list[str]] = {}  # By the id of a dataset: where its latest loader was built.
+_read_ahead: weakref.WeakKeyDictionary[Any, _ReadAhead] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -47,7 +49,7 @@ def _build(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any
             str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(sys._getframe(2))
         )
         builder = next(name for name in callers if not name.startswith(("torch", "_labkit")))
-        if not builder.startswith(_FRAMEWORKS) and not trials.running:
+        if builder.partition(".")[0] not in places.FRAMEWORKS and not trials.running:
             _built_at[id(loader.dataset)] = register.lines_of(loader)
         elif lines := _built_at.get(id(loader.dataset)):
             register.lines_of(loader)[:] = lines
@@ -64,7 +66,6 @@ class Observer:
         self.gaps: list[steps.Gap] = []
         self.crowded: list[steps.Gap] = []  # Steps that were timed beside busy threads.
         self.crowd: steps.Crowd | None = None
-        self.read_ahead: list[Any] = []
         self.batches, self.began = 0, clock()
         self.given: tuple[float, float, int | None] | None = None
 
@@ -92,9 +93,7 @@ class Observer:
         if epoch is self.first_epoch and len(self.digests) < trials.COMPARED:
             self.digests.append(survey.fingerprint(batch))
         if self.gaps and self.gaps[-1].cpu_s > max(steps.WORK_S, self.gaps[-1].wall_s / 4):
-            trials.wait_until_idle(
-                epoch.workers
-            )  # So that the step is timed with the cores to itself.
+            trials.wait_until_idle(epoch.workers)  # So the step has the cores to itself.
         if self._needs_a_crowd():
             self.crowd = steps.Crowd(at_most_s=10 * self.gaps[-1].wall_s)
         self.given = time.perf_counter(), time.process_time(), graph_nodes()
@@ -158,6 +157,7 @@ class Observer:
             changed=self.state.changed(),
             closable=self.state.closable(),
             uneven_stream=_uneven_stream(loader),
+            plainly_split=self.state.is_plainly_split(),
         )
 
 
@@ -224,14 +224,33 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
         if threading.current_thread() is not threading.main_thread() and not observer.batches:
             # A thread that reads ahead feels the step only while it has batches to spare.
             count = min(READ_AHEAD, (epoch.about.expected_batches or READ_AHEAD + 1) - 1)
-            observer.read_ahead = [original(iterator) for _ in range(count * epoch.indexed)]
-        batch = observer.read_ahead.pop(0) if observer.read_ahead else original(iterator)
+            if epoch.indexed and iterator not in _read_ahead:
+                _read_ahead[iterator] = _ReadAhead(original, iterator, count)
+        ahead = _read_ahead.get(iterator)
+        batch = ahead.take() if ahead else original(iterator)
     except StopIteration:
         _hold_if_due(observer, iterator, at_end=True)
         raise
     with guard:
         observer.got(batch, epoch)
     return batch
+
+
+class _ReadAhead(deque[Any]):
+    """Batches that were read early. An error, or the epoch's end, keeps its place behind them."""
+
+    def __init__(self, read: Callable[[Any], Any], iterator: Any, count: int) -> None:
+        try:
+            for _ in range(count):
+                self.append((read(iterator), None))
+        except Exception as error:
+            self.append((None, error))
+
+    def take(self) -> Any:
+        batch, error = self.popleft()
+        if error is not None:
+            raise error
+        return batch
 
 
 def _hold_if_due(observer: Observer, iterator: Any, at_end: bool) -> None:

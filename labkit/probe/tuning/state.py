@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import dis
+import inspect
+import textwrap
 import types
 from typing import Any
 
 from .. import handles, survey
-from ..walk import BY_NAME, WORKER_BUDGET, attributes, is_a, is_users_class, walk
+from ..walk import BY_NAME, WORKER_BUDGET, attributes, is_a, is_users_class, names_used, walk
 
 _HANDLE_METHODS = {"close", "release", "commit"}
 
@@ -39,6 +42,16 @@ class State:
                 found.append(node.path)
         return found
 
+    def is_plainly_split(self) -> bool:
+        """Return whether a stream's code splits in a usual way, and never leaves a loop early."""
+        functions = [node.value for node in self.nodes if self.stream and names_used(node.value)]
+        try:
+            trees = [ast.parse(textwrap.dedent(inspect.getsource(one))) for one in functions]
+        except (OSError, SyntaxError):
+            return False
+        nodes = [node for tree in trees for node in ast.walk(tree)]
+        return any(map(_splits, nodes)) and not any(map(_may_be_a_quota, nodes))
+
     def closable(self) -> list[str]:
         compiled = [node for node in self.nodes if handles.is_compiled(node.value)]
         return [node.path for node in compiled if _HANDLE_METHODS & set(dir(type(node.value)))]
@@ -51,3 +64,32 @@ class State:
                 vars(node.value).update(before)
         for container in self.empty:
             container.clear()
+
+
+def _arguments_of(node: ast.AST, function: str) -> list[str]:
+    """Return the arguments' text, if the node is a call of that function."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == function:
+        return [ast.unparse(argument) for argument in node.args]
+    return []
+
+
+def _splits(node: ast.AST) -> bool:
+    """Return whether it takes every nth item, compares a remainder, or divides by the workers."""
+    if isinstance(node, ast.Slice):
+        return node.step is not None
+    if isinstance(node, ast.Compare):
+        return isinstance(node.left, ast.BinOp) and isinstance(node.left.op, ast.Mod)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Div, ast.FloorDiv)):
+        return "workers" in ast.unparse(node.right)
+    return len(_arguments_of(node, "range")) == 3 or len(_arguments_of(node, "islice")) == 4
+
+
+def _may_be_a_quota(node: ast.AST) -> bool:
+    """Return whether it may end a worker's share after a count of its own."""
+    if isinstance(node, ast.While) and isinstance(node.test, ast.Compare):
+        return True
+    if isinstance(node, (ast.For, ast.While)):
+        return any(isinstance(inner, (ast.Break, ast.Return)) for inner in ast.walk(node))
+    if any(argument.startswith("range(") for argument in _arguments_of(node, "zip")):
+        return True
+    return len(_arguments_of(node, "islice")) == 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import functools
 import hashlib
 import statistics
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import events
+from ..background import start_thread
 from ..walk import is_tensor, walk
 
 WARM_UP, ENOUGH = 3, 4  # Steps that are left out, and the fewest that are timed.
@@ -65,7 +65,7 @@ class Crowd:
     def __init__(self, at_most_s: float) -> None:
         self.until = time.perf_counter() + at_most_s
         for _ in range(sys.modules["torch"].get_num_threads()):
-            _thread.start_new_thread(self._compute, ())
+            start_thread(self._compute)
 
     def _compute(self) -> None:
         while time.perf_counter() < self.until:

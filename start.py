@@ -21,9 +21,8 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 BUSY = VENV / "installing"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 NEWEST_PYTHON = (3, 15)
-ROOM_IN_A_PATH = (
-    259 - len("/Lib/site-packages/") - 167
-)  # Windows's limit, less torch's longest path.
+# Windows's limit, less torch's longest path.
+ROOM_IN_A_PATH = 259 - len("/Lib/site-packages/") - 167
 
 
 def obstacle() -> "str | None":
@@ -106,9 +105,8 @@ def set_up(requirements: str) -> None:
             )
     if cpu:
         pins = (ROOT / "requirements.txt").read_text().splitlines()
-        torch = [
-            pin for pin in pins if pin.startswith("torch==")
-        ]  # pip takes the one for this Python.
+        # Of these, pip takes the one for this Python.
+        torch = [pin for pin in pins if pin.startswith("torch==")]
         pip(*torch, "--no-deps", "--index-url", CPU_INDEX)  # The rest comes from the usual index.
     pip("-r", requirements, "-e", ".")
     stamp.write_text(wanted)
@@ -121,16 +119,18 @@ def main(arguments: list[str]) -> None:
     if arguments[:1] == ["test"]:
         set_up("requirements-dev.txt")
         os.chdir(ROOT)
+        command = [str(PYTHON), "-m", "pytest"]
         if sys.platform == "linux":  # Elsewhere the tests in a browser are skipped.
             subprocess.call([str(PYTHON), "tools/browser.py"])
-        command = [str(PYTHON), "-m", "pytest", *arguments[1:]]
+            if "--full" not in arguments:  # Those tests judge speeds, so they take turns.
+                command += ["-n", "3"]
+        command += arguments[1:]
     else:
         set_up("requirements.txt")
         command = [str(PYTHON), "-P", "-m", "labkit", *(arguments or ["lab"])]
     if os.name == "nt":
-        signal.signal(
-            signal.SIGINT, lambda *_: None
-        )  # Ctrl-C reaches the child too, which answers it.
+        # Ctrl-C reaches the child too, which answers it.
+        signal.signal(signal.SIGINT, lambda *_: None)
         code = subprocess.call(command)
         sys.exit(code - 2**32 if code >= 2**31 else code)  # Python exits with a signed number.
     os.execv(command[0], command)

@@ -4,9 +4,9 @@ import compileall
 import os
 import time
 
-from labkit import host
-from labkit.analysis.tables.summary import describe_machine
-from labkit.host import gpu, machine
+from labkit.measure import host
+from labkit.measure.host import gpu, machine
+from labkit.measure.tables.summary import describe_machine
 
 # An installed package has its bytecode, as torch does. A checkout may not.
 compileall.compile_dir(os.path.dirname(machine.__file__), quiet=1)

@@ -14,8 +14,8 @@ from statistics import median
 from targets import row
 
 import labkit
-from labkit.launch.recorder import MOST_BYTES
-from labkit.probe.log import LIMIT_BYTES
+from labkit.measure.launch.recorder import MAX_BYTES
+from labkit.probe.channels import LOG_LIMIT_BYTES
 
 SCRIPT = [sys.executable, str(Path(__file__).with_name("steady_steps.py"))]
 
@@ -53,8 +53,8 @@ def bounds():
     day = 86_400 / run.meta["wall_s"]
     # Samples are at least 1% of the run's age apart, so their number grows with its logarithm.
     samples = len(run.memory) + 100 * math.log(day)
-    total = min(LIMIT_BYTES, sizes["events.jsonl"] * day)
-    total += min(MOST_BYTES, sizes["memory.jsonl"] / len(run.memory) * (samples + 20 * day))
+    total = min(LOG_LIMIT_BYTES, sizes["events.jsonl"] * day)
+    total += min(MAX_BYTES, sizes["memory.jsonl"] / len(run.memory) * (samples + 20 * day))
     figure = f"{total / 1e6:.0f} MB, projected from {run.meta['wall_s']:.0f} s"
     row("A day's folder, with new workers every 100 steps", figure, "under 50 MB", total < 50e6)
 

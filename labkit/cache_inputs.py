@@ -33,7 +33,8 @@ class Inputs:
     """The inputs of one cache. What they were at the last build is kept in `PATH.inputs`."""
 
     def __init__(self, cache: Path, build: Callable[[], Any], depends_on: Iterable[Any]) -> None:
-        self.cache, self.build = cache, build
+        self.cache = cache
+        self.build = build
         self.file = cache.with_name(f"{cache.name}.inputs")
         self.declared = _declared(depends_on, cache)
         self.code = _Code(build)
@@ -165,7 +166,9 @@ class _Code:
 
 
 def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType))
+    inner = (
+        _names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
+    )
     return set(code.co_names).union(*inner)
 
 

@@ -14,17 +14,12 @@ from typing import Annotated, Any
 import typer
 
 import labkit
-from labkit import host
-from labkit.errors import (
-    LabkitError,
-    RunWarning,
-    StoppedEarly,
-    warn,
-)
-from labkit.experiment import SETTINGS, Experiment
-from labkit.host import machine
-from labkit.host.files import write_bytes
-from labkit.host.tree import passed_signals
+from labkit.errors import LabkitError, RunWarning, StoppedEarly, warn
+from labkit.experiment import SETTINGS, Experiment, choices_of
+from labkit.measure import host
+from labkit.measure.host import machine
+from labkit.measure.host.files import write_bytes
+from labkit.measure.host.tree import passed_signals
 
 app = typer.Typer(
     help="Measure what PyTorch's DDP ranks and DataLoader workers really cost.",
@@ -42,7 +37,8 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     for name, setting in SETTINGS.items():
-        flag, choices = f"--{name.replace('_', '-')}", setting.metadata["choices"]
+        flag = f"--{name.replace('_', '-')}"
+        choices = choices_of(name)
         flags = ["--workers", flag] if name == "num_workers" else [flag]
         flags = [f"{flag}/--no-{flag[2:]}"] if setting.type is bool else flags
         listed = f" One of: {', '.join(map(str, choices))}." if choices else ""
@@ -110,12 +106,12 @@ def sweep(
     With no settings, this is the standard sweep: 2 ranks; 0, 1, 2 and 4 workers; each start method.
     --out also gets summary.csv and two plots. A sweep that was stopped continues there.
     """
-    from labkit.launch import warm
+    from labkit.measure.launch import warm
 
     if machine.quick_launcher() == "warm" and not settings["launcher"]:
         warm.start()  # It imports torch while this process imports pandas and matplotlib.
     from labkit import plot
-    from labkit.api.sweep import STANDARD_WORKERS
+    from labkit.lab.sweep import STANDARD_WORKERS
 
     standard = {
         "num_workers": STANDARD_WORKERS,
@@ -123,9 +119,9 @@ def sweep(
         "launcher": machine.quick_launcher(),
     }
     results = labkit.sweep(repeats=repeats, out=out, **{**standard, **_given(settings)})
-    for picture in (plot.memory_per_worker, plot.startup_time) if out else ():
-        assert out is not None
-        write_bytes(out.expanduser() / f"{picture.__name__}.png", plot.png(picture, results))
+    if out:
+        for picture in (plot.memory_per_worker, plot.startup_time):
+            write_bytes(out.expanduser() / f"{picture.__name__}.png", plot.png(picture, results))
     _show(results)
 
 
@@ -198,8 +194,8 @@ def tune(
 
 @contextlib.contextmanager
 def _passing_signals() -> Iterator[Any]:
-    """A `Control` that hands this process's signals on to the script."""
-    from labkit.launch.supervise import Control
+    """Yield a `Control` that hands this process's signals on to the script."""
+    from labkit.measure.launch.supervise import Control
 
     control = Control()
     earlier = {
@@ -236,11 +232,11 @@ def handout(file: Annotated[Path, typer.Argument()] = Path("handout.html")) -> N
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr) if not host.system.posix else ():
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # Redirected, it would be in a code page without └.
-            stream.reconfigure(encoding="utf-8")
+    """Run the command. An error that labkit raises on purpose is shown as one line."""
+    if not host.system.posix:  # A redirected stream would be in a code page without └.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8")
     warnings.simplefilter("ignore", RunWarning)  # The results that are printed say the same.
     warnings.simplefilter("default", StoppedEarly)
     try:

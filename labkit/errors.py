@@ -70,7 +70,7 @@ class Interrupted(KeyboardInterrupt):
         return "Stopped. labkit.last_results() has the measurements so far."
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the traceback."""
+        """Return what IPython shows in place of the traceback."""
         return [str(self)]
 
 
@@ -83,6 +83,6 @@ class StoppedEarly(RunWarning):
 
 
 def warn(text: str, lead: str = "") -> None:
-    """A line on standard error. Unlike `warnings.warn` it never raises, so it cannot cost a run."""
+    """Print a line on standard error. Unlike `warnings.warn` it never raises, so it cannot cost a run."""
     with contextlib.suppress(OSError, ValueError):
         print(f"{lead}labkit: {text}", file=sys.stderr, flush=True)

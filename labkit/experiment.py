@@ -1,6 +1,6 @@
 """The settings of one experiment, validated.
 
-What this machine can run is checked later, in `labkit.launch.limits`, so that a forecast or a
+What this machine can run is checked later, in `labkit.measure.launch.limits`, so that a forecast or a
 recorded run can describe an experiment that would not start here.
 """
 
@@ -10,7 +10,8 @@ import numbers
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from types import NoneType
+from typing import Any, Literal, Self, get_args
 
 from labkit.errors import InvalidType, InvalidValue
 from labkit.text import nearest
@@ -18,18 +19,12 @@ from labkit.text import nearest
 DATASETS = ("arrays", "dicts", "strings", "flat", "tensor", "shared", "stream", "photos")
 PACKED = ".loader"  # The end of the `dataset` setting that stands for a DataLoader of your own.
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTH |= {"1": True, "0": False}
 
 
-def _setting(
-    default: Any, doc: str, *, choices: tuple[Any, ...] = (), least: int = 1, earlier: Any = ...
-) -> Any:
-    """A field with the line of help and the choices that the widget and the command line show.
-
-    `earlier` is the value that held before the setting existed, if that is not the default.
-    """
-    earlier = default if earlier is ... else earlier
-    about = {"doc": doc, "choices": choices, "least": least, "earlier": earlier}
-    return field(default=default, metadata=about)
+def _setting(default: Any, doc: str, *, least: int = 1) -> Any:
+    """Return a field with the line of help that the widget and the command show."""
+    return field(default=default, metadata={"doc": doc, "least": least})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,18 +34,12 @@ class Experiment:
     ranks: int = _setting(2, 'Training processes. launcher="python" always runs one.')
     num_workers: int = _setting(2, "DataLoader workers per rank.", least=0)
     start_method: Literal["fork", "spawn", "forkserver"] | None = _setting(
-        None,
-        "How workers start. None leaves it to the rank's default.",
-        choices=(None, "fork", "spawn", "forkserver"),
+        None, "How workers start. None leaves it to the rank's default."
     )
     launcher: Literal["spawn", "torchrun", "python", "warm"] = _setting(
-        "spawn",
-        "What starts the ranks. warm forks them from a server that has imported torch.",
-        choices=("spawn", "torchrun", "python", "warm"),
+        "spawn", "What starts the ranks. warm forks them from a server that has imported torch."
     )
-    dataset: str = _setting(
-        "arrays", 'A built-in layout, or "path/file.py:Name".', choices=DATASETS
-    )
+    dataset: str = _setting("arrays", 'A built-in layout, or "path/file.py:Name".')
     samples: int = _setting(100_000, "Samples in the dataset.")
     epochs: int = _setting(1, "Passes over the dataset.")
     batch_size: int = _setting(1024, "Samples per batch, on each rank.")
@@ -61,40 +50,32 @@ class Experiment:
     garbage: Literal["default", "collect", "freeze"] = _setting(
         "default",
         "collect: each worker runs one full collection. freeze: the same, after gc.freeze().",
-        choices=("default", "collect", "freeze"),
     )
     split: Literal["sampler", "none", "slice", "scatter"] = _setting(
-        "sampler", "How ranks divide the samples.", choices=("sampler", "none", "slice", "scatter")
+        "sampler", "How ranks divide the samples."
     )
     set_epoch: bool = _setting(True, "Tell the sampler the epoch, so that it reshuffles.")
     join: bool = _setting(True, "Use DDP's join() where ranks may have unequal batch counts.")
     threads: int = _setting(1, "Compute threads per rank.")
     model_width: int = _setting(16, "Units in the model's hidden layers. Wider is slower.")
     augment: Literal["worker", "precomputed", "device"] | None = _setting(
-        None,
-        "Where per-sample work is done. device does it per batch, on the training device.",
-        choices=(None, "worker", "precomputed", "device"),
+        None, "Where per-sample work is done. device does it per batch, on the training device."
     )
     feed: Literal["loader", "producer"] = _setting(
-        "loader", "A loader per rank, or one producer for all.", choices=("loader", "producer")
+        "loader", "A loader per rank, or one producer for all."
     )
     moves_batches: Literal["producer", "trainer"] = _setting(
-        "producer", "Who moves a producer's batches to the device.", choices=("producer", "trainer")
+        "producer", "Who moves a producer's batches to the device."
     )
     device: Literal["cpu", "cuda", "stand-in", "auto"] = _setting(
         "cpu",
         "stand-in records CUDA use without a GPU. auto is cuda if there is one, else stand-in.",
-        choices=("cpu", "cuda", "stand-in", "auto"),
     )
     cuda_trigger: Literal["import", "dataset", "collate", "worker_init"] | None = _setting(
-        None,
-        "A mistake that makes workers touch CUDA.",
-        choices=(None, "import", "dataset", "collate", "worker_init"),
+        None, "A mistake that makes workers touch CUDA."
     )
     stray_context: bool = _setting(False, "Touch CUDA before set_device, which lands on GPU 0.")
-    module_loading: Literal["lazy", "eager"] = _setting(
-        "lazy", "When CUDA loads its kernels.", choices=("lazy", "eager")
-    )
+    module_loading: Literal["lazy", "eager"] = _setting("lazy", "When CUDA loads its kernels.")
     timeout_s: float = _setting(600.0, "Seconds after which the run is stopped.")
     label: str = _setting("", "Your own name for the run, shown in tables and plots.")
     sleep_s: float = _setting(
@@ -138,9 +119,6 @@ class Experiment:
                 "them out, or use another dataset."
             )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(completed(state))
-
     @property
     def world_size(self) -> int:
         """The number of ranks that really start."""
@@ -151,7 +129,7 @@ class Experiment:
         return self.dataset.endswith(PACKED)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed."""
+        """Return a copy with some settings changed."""
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
@@ -162,9 +140,14 @@ class Experiment:
 SETTINGS = {setting.name: setting for setting in dataclasses.fields(Experiment)}
 
 
-def completed(settings: dict[str, Any]) -> dict[str, Any]:
-    """Saved settings, with the value that held then for each one that they lack."""
-    return {name: setting.metadata["earlier"] for name, setting in SETTINGS.items()} | settings
+def choices_of(name: str) -> tuple[Any, ...]:
+    """Return the values that a setting's type lists, or nothing if it is a number, a flag or text."""
+    if name == "dataset":
+        return DATASETS
+    listed = get_args(SETTINGS[name].type)
+    if NoneType in listed:  # The type is `Literal[...] | None`.
+        return (None, *get_args(listed[0]))
+    return listed
 
 
 def check_name(name: str) -> None:
@@ -175,15 +158,15 @@ def check_name(name: str) -> None:
 
 
 def parse(name: str, value: Any) -> Any:
-    """The proper value of a setting, from that value or from the way a person types it."""
+    """Return the proper value of a setting, from that value or from the way a person types it."""
     check_name(name)
     setting = SETTINGS[name]
-    if setting.metadata["choices"]:
-        return _choice(name, value, setting.metadata["choices"])
+    if choices := choices_of(name):
+        return _choice(name, value, choices)
     if setting.type is str:
         return str(value)
     if setting.type is bool:
-        word = {"1": "true", "0": "false"}.get(str(value), str(value).strip().lower())
+        word = str(value).strip().lower()
         if word not in _TRUTH:
             raise InvalidValue(f"{name}={value!r} is not valid. Use True or False.")
         return _TRUTH[word]
@@ -202,7 +185,7 @@ def parse(name: str, value: Any) -> Any:
 
 
 def parse_several(name: str, values: Any) -> list[Any]:
-    """The distinct values of a swept setting, from a list, one value or text like "0, 1, 2"."""
+    """Return the distinct values of a swept setting, from a list, one value or text like "0, 1, 2"."""
     if isinstance(values, str) and name not in ("label", "dataset"):
         thousands = r"(?<!\d)\d{1,3},\d{3}(?!\d)" if name == "samples" else r"\d,0\d\d"
         if re.search(thousands, values):
@@ -222,6 +205,7 @@ def parse_several(name: str, values: Any) -> list[Any]:
 
 
 def _number(value: Any) -> float:
+    """Return a finite number from a number or from text. Anything else gives NaN."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         return math.nan
     try:
@@ -232,10 +216,10 @@ def _number(value: Any) -> float:
 
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    """Return the choice that a value names, whatever its case, hyphens and underscores."""
     text = str(value).strip()
-    if name == "dataset" and ".py:" in text and text.rpartition(":")[2].isidentifier():
-        return text
-    if name == "dataset" and text.endswith(PACKED):
+    names_a_class = ".py:" in text and text.rpartition(":")[2].isidentifier()
+    if name == "dataset" and (names_a_class or text.endswith(PACKED)):
         return text
     word = text.lower().replace("-", "").replace("_", "")
     for choice in choices:

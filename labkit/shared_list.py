@@ -126,7 +126,7 @@ class SharedList(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if type(index) is not int:
             if isinstance(index, slice):
-                return [self[spot] for spot in range(*index.indices(self._count))]
+                return [self[position] for position in range(*index.indices(self._count))]
             index = operator.index(index)
         if not 0 <= index < self._count:
             if not -self._count <= index < 0:
@@ -149,7 +149,7 @@ class SharedList(Sequence[Any]):
 
     @classmethod
     def _is_current(cls, path: Path, inputs: Inputs) -> bool:
-        """A file that is no SharedList raises here, and so is never built over."""
+        """Return whether a cache is up to date. Any other file raises here, and so is never built over."""
         return path.exists() and inputs.match(cls._attach(path)._identity)
 
     @classmethod
@@ -201,8 +201,9 @@ def _gone(path: StrPath) -> SharedListError:
 
 
 def _write(records: Iterable[Any], file: IO[bytes]) -> None:
-    """The header goes in last, so a half-written file is never mistaken for a list."""
-    position, checksum = file.write(bytes(_HEADER.size)), 0
+    """Write a list's file. The header goes in last, so a half-written file is never mistaken for a list."""
+    position = file.write(bytes(_HEADER.size))
+    checksum = 0
     offsets = array("Q", [position])
     for record in records:
         try:
@@ -252,7 +253,8 @@ def _build_lock(path: Path, timeout_s: float) -> Iterator[bool]:
     """Hold the right to build `path`. It gives whether another process had that right first."""
     import filelock
 
-    lock, waited = filelock.FileLock(f"{path}.lock", mode=0o600), False
+    lock = filelock.FileLock(f"{path}.lock", mode=0o600)
+    waited = False
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -276,7 +278,7 @@ def _modified(path: Path) -> int | None:
 
 @contextmanager
 def _replacing(path: Path, partial: Path) -> Iterator[IO[bytes]]:
-    """A new private file that takes the place of `path` only once it is whole."""
+    """Yield a new private file that takes the place of `path` only once it is whole."""
     _remove(partial)
     try:
         with _naming_a_full_disk(path):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import ROOT, isolated, running, wait_for
 
-from labkit import host
+from labkit.measure import host
 
 FIRST_UID = 61000
 USERS = ("learner0", "learner1")

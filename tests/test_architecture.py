@@ -1,5 +1,4 @@
 import ast
-import graphlib
 import importlib
 import os
 import re
@@ -12,31 +11,7 @@ import labkit
 
 pytestmark = pytest.mark.quick
 
-# Each part may import the parts on earlier lines, and itself.
-LAYERS = [
-    "errors text cache_inputs",
-    "shared_list experiment",
-    "probe",
-    "host",
-    "job",
-    "records",
-    "launch",
-    "analysis",
-    "plot",
-    "views",
-    "api",
-    "tuning",
-    "widgets",
-    "course",
-    "cli",
-    "__init__ __main__ _old",
-]
-LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts.split()}
 PACKAGE = ROOT / "labkit"
-MODULES = {
-    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
-    for file in PACKAGE.rglob("*.py")
-}
 
 
 def imports(statements):
@@ -47,27 +22,11 @@ def imports(statements):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def own_imports(module):
-    """The modules of labkit that one imports, inside functions too."""
-    names = imports(ast.walk(ast.parse(MODULES[module].read_text("utf-8"))))
-    found = {name if name in MODULES else name.rpartition(".")[0] for name in names}
-    allowed = {
-        "labkit.analysis.results": {"labkit.views.overview", "labkit.views.report"},  # When shown.
-        "labkit.job.loading": {"labkit.job.scaling"},  # This late import is lesson 5's fault.
-    }
-    return (found & MODULES.keys()) - {"labkit"} - allowed.get(module, set())
-
-
-def test_imports_point_one_way():
-    for module in MODULES.keys() - {"labkit"}:
-        part = module.split(".")[1]
-        for other in own_imports(module):
-            its_part = other.split(".")[1]
-            assert its_part == part or LEVELS[its_part] < LEVELS[part], f"{module} imports {other}"
-
-
-def test_no_modules_import_each_other_in_a_circle():
-    graphlib.TopologicalSorter({module: own_imports(module) for module in MODULES}).prepare()
+def test_imports_keep_to_the_contracts_in_pyproject():
+    pytest.importorskip("importlinter")
+    lint = "from importlinter.cli import lint_imports; exit(lint_imports(no_cache=True))"
+    done = call([sys.executable, "-c", lint], cwd=ROOT, encoding="utf-8")
+    assert done.returncode == 0, done.stdout
 
 
 def test_few_modules_stand_directly_in_the_package():
@@ -76,17 +35,23 @@ def test_few_modules_stand_directly_in_the_package():
 
 def test_one_file_of_the_probe_knows_labkits_own_job():
     words = re.compile(r'labkit\.job|"job"|sample_ids"|StandInTensor|unpickle_stand_in')
-    knowing = [f.name for f in PACKAGE.glob("probe/*.py") if words.search(f.read_text("utf-8"))]
+    knowing = [f.name for f in PACKAGE.glob("probe/**/*.py") if words.search(f.read_text("utf-8"))]
     assert knowing == ["own_job.py"]
 
 
 def test_editors_and_the_lazy_import_agree_on_each_public_name():
-    tree = ast.parse(MODULES["labkit"].read_text("utf-8"))
+    tree = ast.parse((PACKAGE / "__init__.py").read_text("utf-8"))
     (block,) = (node for node in tree.body if isinstance(node, ast.If))
     typed = {name.rpartition(".")[2]: name.rpartition(".")[0] for name in imports(block.body)}
     assert typed.keys() == set(labkit.__all__)
     for name, home in typed.items():
         assert getattr(labkit, name) is getattr(importlib.import_module(home), name)
+
+
+def test_editors_and_the_lazy_import_agree_on_each_plot():
+    typed = list(imports(ast.parse((PACKAGE / "plot/__init__.pyi").read_text("utf-8")).body))
+    plots = [getattr(labkit.plot, name) for name in labkit.plot.__all__]
+    assert sorted(typed) == sorted(f"{plot.__module__}.{plot.__name__}" for plot in plots)
 
 
 def test_the_probe_needs_only_the_standard_library_of_an_older_python():
@@ -146,7 +111,7 @@ def test_mypy_knows_the_public_names_and_catches_a_misspelt_field():
     source = """
         import labkit
         from labkit.probe import events
-        from labkit.records.run import Run
+        from labkit.measure.records.run import Run
 
         events.Stage("model", rss_kb=1, anonymous_kib=None)
         print(events.Shutdown(0, 0, 1.0).secnds)

@@ -7,7 +7,7 @@ import ipykernel
 import psutil
 import pytest
 from browser import cell, jupyter_lab, press, run
-from helpers import running, wait_for
+from helpers import full, running, wait_for
 from playwright.sync_api import expect
 
 import labkit
@@ -143,6 +143,7 @@ def test_a_prediction_outlasts_shift_enter(lesson):
     expect(cell(lesson, "guess.compare(")).to_contain_text("You predicted “more than 4”.")
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("source", "doing"),
     [
@@ -198,6 +199,7 @@ def test_a_sweep_outlasts_an_interrupt_and_its_cell_and_cancel_adds_only_a_row(l
     assert table.evaluate("t => t.parentNode.scrollWidth <= t.parentNode.clientWidth")
 
 
+@full
 def test_after_a_restart_the_first_cell_is_enough_and_what_varies_is_the_x_axis(lesson):
     lesson.get_by_role("button", name="Restart the kernel", exact=True).first.click()
     lesson.locator(".jp-Dialog .jp-mod-accept").click()

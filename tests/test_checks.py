@@ -9,7 +9,8 @@ from helpers import dataset, full, write
 from lesson_source import STEMS, make
 
 import labkit
-from labkit.course.checks import check, memory, originals
+from labkit.course.checks import memory, originals
+from labkit.course.checks.exercises import check
 
 pytestmark = full
 LOAD = "np.load('features.npy')"

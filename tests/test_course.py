@@ -11,9 +11,9 @@ from lesson_source import NOTEBOOKS, STEMS, make
 from nbclient import NotebookClient
 
 import labkit
-from labkit import host
 from labkit.course import magic, recordings, workspace
-from labkit.course.checks import EXERCISES
+from labkit.course.checks.exercises import EXERCISES
+from labkit.measure import host
 
 
 def execute(notebook, **variables):
@@ -73,7 +73,12 @@ def test_every_solution_passes_on_a_busy_machine(stem):
     assert all(text.startswith("Passed.") for text in verdicts), verdicts
 
 
-@pytest.mark.parametrize("stem", STEMS)
+SLOW = ("04", "08", "09", "10")  # These run scripts or a tuning, even on their recordings.
+
+
+@pytest.mark.parametrize(
+    "stem", [pytest.param(stem, marks=full if stem.startswith(SLOW) else ()) for stem in STEMS]
+)
 def test_a_lesson_runs_on_its_recordings(stem):
     notebook = make(stem, "solution")
     checks = tagged(notebook, "check-solution")[stem < "01" :]  # They run real experiments.
@@ -87,6 +92,7 @@ def test_a_lesson_runs_on_its_recordings(stem):
             assert cell.source.count("step=") == len(calls), cell.source
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("stem", STEMS)
 def test_the_first_cell_is_all_that_the_exercises_and_the_explorer_need(stem):
     notebook = make(stem, "learner")
@@ -147,6 +153,7 @@ def test_the_dataset_magic_keeps_other_files_and_line_numbers():
         magic.write("other", "x = 1")
 
 
+@full
 def test_the_scale_setting_changes_large_experiments_only(monkeypatch, small):
     monkeypatch.setenv("LABKIT_SCALE", "2")
     lab = labkit.lesson("00_start_here")

@@ -11,7 +11,7 @@ import pytest
 from helpers import CASES, FIXTURES, call, only, problems, write
 
 import labkit
-from labkit.host import gpu
+from labkit.measure.host import gpu
 
 WAYS = json.loads((FIXTURES / "gpu/ways.json").read_text())
 SCRIPT = CASES / "onto_gpu.py"

@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from helpers import CASES, LABKIT, call, only, problems, write
+from helpers import CASES, LABKIT, call, full, only, problems, write
 from known_cases import saved_file
 
 import labkit
@@ -130,12 +130,14 @@ def test_growth_has_its_rate_and_the_time_to_the_limit():
     assert minutes == pytest.approx(free / per_s / 60, abs=1)
 
 
+@pytest.mark.saved
 def test_warm_up_is_no_growth():
     results = labkit.watch(job(f"index < 800 and {KEEP}"))
     assert max(results.memory["private_anon_mib"]) > 190
     assert "memory-grows" not in set(results.findings["code"])
 
 
+@pytest.mark.saved
 @pytest.mark.parametrize(
     ("start", "step", "words"),
     [
@@ -153,12 +155,14 @@ def test_a_buffer_that_is_still_filling_is_only_a_note(start, step, words):
     )
 
 
+@pytest.mark.saved
 def test_a_heap_that_only_fragments_is_no_leak():
     start = "loader = DataLoader(own, 4, num_workers=1, multiprocessing_context='fork')"
     command = job("return torch.full((3, 512, 512), 1.0)", start, length=480)
     assert problems(labkit.watch(command)).query("code == 'memory-grows'").empty
 
 
+@pytest.mark.saved
 def test_a_cache_that_has_filled_with_the_whole_dataset_in_each_worker_is_named():
     start = (
         "own.cache = {}; loader = DataLoader(own, 10, True, num_workers=2, persistent_workers=True)"
@@ -168,6 +172,7 @@ def test_a_cache_that_has_filled_with_the_whole_dataset_in_each_worker_is_named(
     assert "each worker now holds the whole dataset" in finding(results, "memory-grows").message
 
 
+@full
 def test_looking_for_growth_copies_no_dataset_into_a_worker():
     start = f"own.records = [{{'n': str(n)}} for n in range(600_000)]; gc.freeze(); {LOADER}"
     measure = "index == 1499 and print(psutil.Process().memory_full_info().uss / 2**20)"
@@ -194,12 +199,14 @@ def test_only_what_workers_read_and_missed_is_stale(name, path):
     assert finding(labkit.load(saved_file(name)), "stale-workers").where == path
 
 
+@pytest.mark.saved
 def test_workers_that_start_one_after_another_are_said_to_and_the_fix_has_its_warning():
     found = finding(labkit.watch([sys.executable, CASES / "restart_cost.py"]), "slow-worker-start")
     assert "one after another" in found.message
     assert "never see a later change" in found.fix
 
 
+@pytest.mark.saved
 def test_ranks_without_workers_that_share_a_seed_get_a_note():
     source = """\
         import os, random, torch

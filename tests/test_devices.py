@@ -7,7 +7,7 @@ from helpers import ROOT, full, only, problems
 
 import labkit
 from labkit.errors import RunWarning
-from labkit.host import gpu
+from labkit.measure.host import gpu
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -49,6 +49,7 @@ def test_only_spawn_with_a_trigger_puts_workers_on_the_gpu(job, launcher, method
         assert only(results)["gpu_mib"] > 50 * count
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("trigger", ["dataset", "collate", "worker_init"])
 def test_each_trigger_is_traced_to_its_place_and_fork_refuses_a_call(job, trigger):
     job = job.replace(ranks=1, num_workers=1, cuda_trigger=trigger)

@@ -9,9 +9,9 @@ import pytest
 from helpers import FIXTURES, ROOT, call, write
 
 import labkit
-from labkit.analysis.tables import loading
-from labkit.api.watch import job_for
+from labkit.diagnose.watch import job_for
 from labkit.experiment import parse_several
+from labkit.measure.tables import loading
 
 pytestmark = pytest.mark.quick
 

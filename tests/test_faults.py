@@ -17,9 +17,9 @@ from helpers import LABKIT, dataset, full, only, python, running, wait_for, writ
 from jupyter_client.manager import start_new_kernel
 
 import labkit
-from labkit import host
 from labkit.errors import RunWarning
-from labkit.launch import warm
+from labkit.measure import host
+from labkit.measure.launch import warm
 
 LAUNCHERS, METHODS = ("warm", "python", "spawn", "torchrun"), ("fork", "spawn", "forkserver")
 FAULTS = ("interrupt", "kill kernel", "kill rank", "kill worker", "hang rank", "kill warm server")
@@ -114,7 +114,9 @@ def test_nothing_is_left_and_the_next_run_works(kernel, temporary, fault, launch
             rank, worker = wait_for(lambda: victims(moment))
             caller = psutil.Process(manager.provisioner.pid)
             family = caller.children(recursive=True)
-            server = [p for p in caller.children() if "labkit.launch.warm_server" in p.cmdline()]
+            server = [
+                p for p in caller.children() if "labkit.measure.launch.warm_server" in p.cmdline()
+            ]
             {
                 "interrupt": manager.interrupt_kernel,
                 "kill kernel": caller.kill,
@@ -181,6 +183,7 @@ MAKES_SEGMENTS = """
 
 
 @pytest.mark.parametrize("watched", [False, True], ids=["experiment", "watched"])
+@pytest.mark.alone
 def test_only_shared_memory_that_the_run_made_is_removed(small, watched):
     mark = f"test{os.getpid()}"
     write("segments.py", MAKES_SEGMENTS.replace("MARK", mark))
@@ -215,7 +218,7 @@ def test_an_idle_warm_server_ends_itself_and_comes_back():
     printed = python(
         """
         import labkit
-        from labkit.launch import warm
+        from labkit.measure.launch import warm
         server = warm.start()
         server.wait(60)
         print(labkit.run(launcher="warm", samples=100).summary["status"][0], warm.start() is server)

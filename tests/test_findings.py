@@ -20,15 +20,14 @@ from helpers import (
 from known_cases import EXPECTED, SAVED, live, saved_file
 
 import labkit
-from labkit.analysis.findings import CHECKS
-from labkit.course import LESSONS
+from labkit.course.names import LESSONS
+from labkit.diagnose.diagnosis import CHECKS
 
 # Every case is judged on its saved run. These are also run live, and with --full all are.
 LIVE = (
     "growing_workers",
     "local_collate",
     "worker_segfault",
-    "kept_losses",
     "stale_global",
     "kept_alive",
 )

@@ -119,6 +119,7 @@ def test_a_stream_that_is_split_by_rank_under_accelerate_misses_samples():
     assert (found.code, "Do not split the stream by rank" in found.fix) == ("missing-samples", True)
 
 
+@pytest.mark.saved
 def test_a_slow_stream_is_told_what_more_workers_and_new_seeds_would_do_to_it():
     source = """
         import random, time, torch
@@ -167,6 +168,7 @@ MAPPED = """
 """
 
 
+@pytest.mark.saved
 def test_a_mapped_array_that_is_pickled_is_a_copy_until_each_worker_maps_it():
     before = labkit.watch([sys.executable, write("job.py", MAPPED)])
     (found,) = problems(before).itertuples()

@@ -12,7 +12,7 @@ from helpers import CASES, LABKIT, dataset, full, only, problems, running, torch
 from known_cases import saved_file
 
 import labkit
-from labkit.launch import silence
+from labkit.measure.launch import silence
 
 PAUSING = """\
     import os, signal, sys, time
@@ -100,6 +100,7 @@ def test_a_hang_is_announced_while_it_runs_and_ctrl_c_gives_the_stacks_and_leave
     assert not running(family)
 
 
+@full
 def test_a_pause_that_ends_is_mentioned_once_and_is_no_finding(impatient, capfd):
     results = labkit.watch(pausing("time.sleep(6)", epochs=2))
     only(results)
@@ -116,6 +117,7 @@ def test_a_long_checkpoint_is_no_problem(pause, capfd):
     assert "hang" not in capfd.readouterr().err
 
 
+@full
 @pytest.mark.parametrize(
     ("pause", "severity"),
     [
@@ -138,6 +140,7 @@ def test_the_scripts_own_signal_handlers_stay_its_own(impatient):
     only(labkit.watch(pausing(keeps_the_gil, top, end=end)))
 
 
+@full
 def test_native_code_that_keeps_the_gil_gets_its_batch_and_its_loaders_line(impatient):
     found = hang_of(labkit.watch([sys.executable, CASES / "endless_pattern.py"], seconds=15))
     assert found.where.endswith("endless_pattern.py:21")
@@ -166,7 +169,7 @@ def test_a_rank_that_waits_for_one_that_has_exited():
 def test_a_crowded_machine_gives_no_alarm(capfd):
     load = [
         subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        for _ in range(20 * os.cpu_count())
+        for _ in range(40 * os.cpu_count())
     ]
     try:
         began = time.time()
@@ -180,6 +183,7 @@ def test_a_crowded_machine_gives_no_alarm(capfd):
     assert "No rank has had a batch" not in capfd.readouterr().err
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("waits", "words"),
     [
@@ -187,6 +191,7 @@ def test_a_crowded_machine_gives_no_alarm(capfd):
         ("index < 500 or threading.Event().wait(); return 0", "for another thread at own.py"),
     ],
 )
+@pytest.mark.alone
 def test_an_experiment_that_times_out_says_why(small, waits, words):
     keeps_it = (
         "threading.Thread(target=lambda: lock.acquire() and time.sleep(99), daemon=True).start()"

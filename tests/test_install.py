@@ -18,6 +18,7 @@ def checked(command, **options):
     return done
 
 
+@full
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=full)])
 def test_an_install_outside_the_checkout_has_the_lessons_and_runs_a_sweep(source):
     pip = [sys.executable, "-m", "pip"]

@@ -6,7 +6,7 @@ from helpers import LABKIT, call, dataset, full, isolated
 
 import labkit
 from labkit.errors import RunWarning
-from labkit.host import linux, machine
+from labkit.measure.host import linux, machine
 
 GIB = 2**30
 

@@ -7,20 +7,20 @@ import pytest
 from helpers import full, only, problems
 
 import labkit
-from labkit.host import memory
+from labkit.measure.host import memory
 
 
 @pytest.mark.quick
 @pytest.mark.linux("it reads /proc")
 def test_a_mapped_file_raises_uss_but_only_a_copy_raises_private_anonymous_memory():
     Path("data").write_bytes(b"x" * 64 * 2**20)
-    _, _, uss, anonymous = memory.read(os.getpid(), {})
+    _, _, uss, anonymous = memory.read(os.getpid(), {}).figures
     with open("data", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
         assert mapped.find(b"y") == -1
-        read = memory.read(os.getpid(), {})
+        read = memory.read(os.getpid(), {}).figures
         assert ("mapped files", "data", 64, 64) in memory.components(memory.smaps(os.getpid()))
         mapped[::4096] = bytes(len(mapped) // 4096)
-        written = memory.read(os.getpid(), {})
+        written = memory.read(os.getpid(), {}).figures
     assert read[2] - uss == pytest.approx(64, abs=8)
     assert read[3] - anonymous == pytest.approx(0, abs=8)
     assert written[3] - anonymous == pytest.approx(64, abs=8)

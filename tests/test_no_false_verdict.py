@@ -14,12 +14,14 @@ def watch(source, *arguments):
     return labkit.watch([sys.executable, write("job.py", source), *arguments])
 
 
+@pytest.mark.saved
 def test_separate_trainings_may_be_seeded_alike():
     results = labkit.watch([sys.executable, TRUTHS / "seeded_searches.py"])
     only(results)
     assert results.findings.empty
 
 
+@pytest.mark.saved
 @pytest.mark.parametrize(
     ("how", "severities"),
     [
@@ -35,6 +37,7 @@ def test_the_same_batches_are_a_problem_only_for_copies_of_one_model(how, severi
     assert list(results.findings.query("code == 'duplicate-samples'")["severity"]) == severities
 
 
+@pytest.mark.saved
 @pytest.mark.parametrize(
     ("kind", "limit", "fits"),
     [pytest.param("deque", 5000, True, marks=full), ("own", 5000, True), ("deque", 10**9, False)],
@@ -86,6 +89,7 @@ def test_on_a_busy_machine_only_a_loader_that_is_slow_anyway_is_a_bottleneck(arg
     assert list(problems(results)["code"]) == ["loader-bottleneck"] * slow
 
 
+@pytest.mark.saved
 def test_a_slow_loader_on_fewer_samples_is_not_fixed_and_no_faster_than_its_workers():
     before = watch(READS, 400, 4, "waits", 0.05)
     assert list(problems(before)["code"]) == ["loader-bottleneck"]
@@ -97,6 +101,7 @@ def test_a_slow_loader_on_fewer_samples_is_not_fixed_and_no_faster_than_its_work
     assert "Fixed: loader-bottleneck" in repr(labkit.report(before, quick))
 
 
+@pytest.mark.saved
 def test_a_leak_that_had_less_time_to_show_is_not_fixed():
     source = """
         import sys, time
@@ -125,6 +130,7 @@ STREAM = """
 """
 
 
+@pytest.mark.saved
 def test_a_replayed_stream_is_fixed_by_a_split_and_not_by_noise():
     before = watch(STREAM.format(keys="range(200)", noise=0))
     for keys, noise, words in (

@@ -10,13 +10,13 @@ from helpers import CASES, LABKIT, problems, torchrun, wait_for, write
 from known_cases import saved_file
 
 import labkit
-from labkit.records import folders, nodes
+from labkit.measure.records import nodes, saved
 
 
 @pytest.fixture
 def parts(tmp_path):
     shutil.unpack_archive(saved_file("two_nodes"), tmp_path)
-    return [folders.read(folder) for folder in folders.find(tmp_path)]
+    return [saved.read(folder) for folder in saved.find(tmp_path)]
 
 
 @pytest.mark.quick

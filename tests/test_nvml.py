@@ -12,14 +12,14 @@ import pytest
 from helpers import FIXTURES, call, python, write
 
 import labkit
-from labkit.host import gpu
+from labkit.measure.host import gpu
 
 MIB = 2**20
 # It reports a context as the probe would on a GPU, and puts itself into NVML's state.
 JOB = """
     import os, sys, time
     from _labkit_probe import events
-    from _labkit_probe.log import emit
+    from _labkit_probe.core.log import emit
     emit(events.CudaContext(device=0, uuid=sys.argv[2], tensor_mib=20))
     with open("next", "w") as file:
         file.write(sys.argv[1].replace("PID", str(os.getpid())))
@@ -168,7 +168,7 @@ def test_pynvml_finds_the_library_by_its_name(libraries):
     environment = {"LD_LIBRARY_PATH": str(libraries / "new"), "FAKE_NVML": "state"}
     assert (
         python(
-            "from labkit.host import gpu; print(gpu.read()['devices'][0]['used_mib'])",
+            "from labkit.measure.host import gpu; print(gpu.read()['devices'][0]['used_mib'])",
             env=environment,
         )
         == "100.0"

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import labkit
 from labkit.job import packed
-from labkit.launch import packing
+from labkit.measure.launch import packing
 
 CELLS = [
     """
@@ -54,6 +54,7 @@ assert "labkit.run(loader, num_workers=0)" in widget.call.value
 ]
 
 
+@full
 @pytest.mark.parametrize("methods", [["spawn"], pytest.param(["fork", "forkserver"], marks=full)])
 def test_a_loader_from_cells_runs_with_its_real_batches_and_stays_as_it_was(methods):
     cells = [nbformat.v4.new_code_cell(cell.replace("METHODS", repr(methods))) for cell in CELLS]

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 import labkit
 from labkit import plot
-from labkit.analysis.labels import number
-from labkit.plot.style import METHODS, described_png
+from labkit.plot.style import METHODS, block
+from labkit.views.labels import number
 
 pytestmark = pytest.mark.quick
 PICTURES = [getattr(plot, name) for name in plot.__all__ if name not in ("png", "tuning")]
@@ -78,8 +78,8 @@ def test_a_pictures_alt_text_has_its_figures():
     results = labkit.recorded("start-here", step="sweep")
     spawn = [results.where(start_method="spawn", num_workers=n) for n in (1, 2)]
     first, last = (number(run.value("worker_uss_mib")) for run in spawn)
-    assert f"spawn, from {first} to {last}" in described_png(plot.memory_per_worker, results)[1]
-    bars = described_png(lambda runs, ax: plot.compare(runs, "worker_uss_mib", ax), results)[1]
+    assert f"spawn, from {first} to {last}" in block(plot.memory_per_worker, results).html()
+    bars = block(lambda runs, ax: plot.compare(runs, "worker_uss_mib", ax), results).html()
     assert f"num_workers=2, start_method=spawn: {last}" in bars
 
 

@@ -13,12 +13,12 @@ from lesson_source import STEMS, make
 from test_course import shown, tagged, verdict
 
 import labkit
-from labkit import host
 from labkit.course.launchers import adapt
-from labkit.host import gpu, linux, machine
-from labkit.host.macos import MacOS
-from labkit.host.windows import Windows
-from labkit.plot.style import described_png
+from labkit.measure import host
+from labkit.measure.host import gpu, linux, machine
+from labkit.measure.host.macos import MacOS
+from labkit.measure.host.windows import Windows
+from labkit.plot.style import block
 
 
 def pretend(monkeypatch, name):
@@ -49,6 +49,7 @@ def test_windows_refuses_fork_and_a_lesson_falls_back_under_a_label(monkeypatch,
     assert "Recorded, not measured now" in capsys.readouterr().out
 
 
+@pytest.mark.first_case_only
 def test_without_pss_every_process_has_a_uss_and_the_job_has_their_sum(imitated):
     system, python = imitated
     options = ["--launcher=python", "--workers=1", "--samples=2000", "--out=runs"]
@@ -64,9 +65,10 @@ def test_without_pss_every_process_has_a_uss_and_the_job_has_their_sum(imitated)
     assert results.memory.query("role == 'rank'")["uss_mib"].count() > 2
     assert pd.isna(row["total_pss_mib"])
     assert results.why_missing("total_pss_mib") == f"{system} does not report it"
-    assert "Sum of USS" in described_png(labkit.plot.job_memory, results)[1]
+    assert "Sum of USS" in block(labkit.plot.job_memory, results).html()
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("line", "method"),
     [

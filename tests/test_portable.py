@@ -17,11 +17,12 @@ from lesson_source import make
 from torch.utils.data import DataLoader
 
 import labkit
-from labkit import host
-from labkit.api.watch import job_for
-from labkit.course import LESSONS, magic
-from labkit.launch import warm
-from labkit.launch.guard import least_mib
+from labkit.course import magic
+from labkit.course.names import LESSONS
+from labkit.diagnose.watch import job_for
+from labkit.measure import host
+from labkit.measure.launch import warm
+from labkit.measure.records.run import total
 
 pytestmark = pytest.mark.portable
 ALONE = labkit.Experiment(launcher="python", start_method="spawn", samples=2000, batch_size=100)
@@ -58,6 +59,7 @@ def answers(lesson, exercise):
     }
 
 
+@full
 def test_a_sweep_over_workers_draws_the_start_up_plot():
     results = labkit.sweep(ALONE, num_workers=[0, 1], progress=False)
     none, one = map(only, results)
@@ -80,6 +82,7 @@ def test_a_faulty_script_is_diagnosed_by_its_bare_name_with_redirected_output():
     assert "probe failed" not in done.stderr
 
 
+@full
 def test_a_process_tree_can_be_redirected():
     source = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import time; time.sleep(3)'])"
     done = call([*LABKIT, "watch", "--", sys.executable, "-c", source], encoding="utf-8")
@@ -141,6 +144,7 @@ def test_ctrl_c_reaches_the_script_and_watch_ends_with_its_report():
     assert list(labkit.load("runs").summary["status"]) == ["cancelled"]
 
 
+@full
 def test_a_class_from_cells_reaches_spawned_workers():
     cells = """
         import labkit, torch
@@ -297,4 +301,4 @@ def test_a_temporary_shared_list_is_removed_and_saving_over_an_open_one_is_expla
 def test_without_pss_the_guard_does_not_add_up_rss():
     forked = {str(pid): (230.0, None, None, None) for pid in range(4)}
     spawned = {str(pid): (230.0, None, 150.0, None) for pid in range(4)}
-    assert [least_mib({"t": 0, "processes": one}) for one in (forked, spawned)] == [230, 600]
+    assert [total({"t": 0, "processes": one}).at_least for one in (forked, spawned)] == [230, 600]

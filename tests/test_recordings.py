@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 import record_gpu
+import write_recording
 from helpers import dataset, full
 
 import labkit
-from labkit.course import LESSONS, recordings
+from labkit.course import recordings
+from labkit.course.names import LESSONS
 from labkit.course.recordings import Request
 
 SHOWN = {
@@ -67,7 +69,7 @@ def test_recording_without_a_gpu_leaves_the_gpus_runs_alone(monkeypatch):
     clean, real = labkit.recorded(name, step="clean"), labkit.recorded(name, "gpu")
     shutil.copytree(recordings.FOLDER / name, name)
     monkeypatch.setattr(recordings, "FOLDER", Path.cwd())
-    recordings.replace(name, {"renamed": clean})
+    write_recording.replace(name, {"renamed": clean})
     assert list(recordings.steps(name, "cpu")) == ["renamed"]
     assert labkit.recorded(name, "gpu").summary.equals(real.summary)
 

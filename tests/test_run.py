@@ -5,11 +5,11 @@ import warnings
 import pandas as pd
 import psutil
 import pytest
-from helpers import dataset, full, only, problems
+from helpers import dataset, full, only, problems, python
 
 import labkit
-from labkit.analysis.tables.columns import PHASES
 from labkit.errors import RunWarning
+from labkit.measure.tables.columns import PHASES
 
 DEFAULT = multiprocessing.get_all_start_methods()[0]
 
@@ -55,6 +55,7 @@ def test_a_worker_without_a_batch_is_measured_only_after_its_imports(small):
     assert results.workers["first_fetch_s"].isna().sum() == 1
 
 
+@full
 def test_a_large_pickle_starts_workers_one_by_one_and_the_phases_add_up(small):
     results = labkit.run(small, ranks=1, num_workers=2, start_method="spawn", samples=5000)
     first, second = results.workers.to_dict("records")
@@ -65,6 +66,7 @@ def test_a_large_pickle_starts_workers_one_by_one_and_the_phases_add_up(small):
     assert only(results)["shutdown_s"] > 0
 
 
+@full
 def test_preloading_moves_torch_into_the_forkserver(small):
     base = small.replace(ranks=1, num_workers=1, start_method="forkserver")
     plain, preloaded = labkit.sweep(base, preload_torch=[False, True], progress=False)
@@ -184,3 +186,23 @@ def test_the_same_work_is_done_wherever_augmentation_runs(small):
     places = labkit.sweep(small, augment=["worker", "precomputed", "device", None], progress=False)
     losses = list(places.epochs.query("rank == 0")["loss"])
     assert losses[0] == losses[1] == losses[2] != losses[3]
+
+
+def test_a_sweep_and_its_two_plots_load_a_small_lab_and_no_diagnosis_or_tuning():
+    printed = python(
+        """
+        import sys, labkit
+        small = labkit.Experiment(launcher="python", samples=100)
+        results = labkit.sweep(small, num_workers=[1], progress=False)
+        labkit.plot.png(labkit.plot.memory_per_worker, results)
+        labkit.plot.png(labkit.plot.startup_time, results)
+        loaded = [module for name, module in sys.modules.items() if name.startswith("labkit")]
+        print(sum(len(open(module.__file__, "rb").readlines()) for module in loaded))
+        print(results, labkit.explorer(small), file=sys.stderr)
+        print(*(name for name in sys.modules if name.startswith("labkit")))
+        """
+    )
+    lines, *modules = printed.split()
+    assert int(lines) <= 7000
+    assert "labkit.widgets.explorer" in modules
+    assert not [name for name in modules if "diagnose" in name or "tuning" in name]

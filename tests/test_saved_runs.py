@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from labkit.analysis.tables.columns import COLUMNS
+from labkit.measure.tables.columns import COLUMNS
 
 pytestmark = pytest.mark.quick
 

@@ -23,6 +23,7 @@ def legend(picture, results):
     return " | ".join(text.get_text() for text in ax.get_legend().get_texts())
 
 
+@pytest.mark.alone
 def test_the_peak_has_the_queued_batches_and_stands_beside_its_limit(capfd, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4000")
     results = labkit.watch([sys.executable, TRUTHS / "queued_batches.py"], seconds=15)
@@ -108,6 +109,7 @@ def test_processes_without_a_loader_get_their_memory_table():
     assert "USS" in repr(results)
 
 
+@pytest.mark.saved
 def test_throughput_counts_the_samples_that_were_delivered():
     results = labkit.watch([sys.executable, TRUTHS / "early_break.py"])
     assert list(results.epochs["samples"]) == [len(results.samples)] == [2000]
@@ -121,6 +123,7 @@ def test_a_look_at_one_batch_is_not_an_epoch():
     assert "never read: 0" in legend(labkit.plot.samples, results)
 
 
+@pytest.mark.saved
 def test_loaders_from_one_line_are_told_apart():
     results = labkit.watch([*torchrun(), TRUTHS / "rebuilt_loaders.py"])
     assert list(results.table("loaders").query("rank == 0")["length"]) == [2000, 1200, 400]

@@ -56,6 +56,7 @@ def first_line(shown):
     return repr(shown).splitlines()[0]
 
 
+@pytest.mark.saved
 def test_a_fix_that_ran_to_its_end_is_green_and_a_new_problem_is_not(ran):
     fixed, broken = (
         labkit.report(ran("faulty"), ran("healthy")),
@@ -67,6 +68,7 @@ def test_a_fix_that_ran_to_its_end_is_green_and_a_new_problem_is_not(ran):
     assert (GREEN in fixed._repr_html_(), GREEN in broken._repr_html_()) == (True, False)
 
 
+@pytest.mark.saved
 @pytest.mark.parametrize(
     ("how", "heading"),
     [
@@ -117,6 +119,7 @@ def test_each_of_several_runs_gets_its_verdict(ran):
         )
 
 
+@pytest.mark.saved
 def test_an_extra_pass_on_one_rank_and_a_large_validation_set_mislead_nothing():
     source = """\
         import os, random, torch
@@ -201,17 +204,20 @@ def test_a_folder_cut_to_a_tenth_is_incomplete(ran, name, cut, age):
     assert "not found" not in report
 
 
+@pytest.mark.saved
 def test_a_sampler_that_never_ends_is_no_fault():
     results = labkit.watch([*torchrun(), TRUTHS / "endless_sampler.py"])
     assert (only(results)["ranks"], list(results.findings["code"])) == (2, [])
 
 
+@pytest.mark.saved
 def test_a_loader_that_wraps_its_iterator_is_seen():
     results = labkit.watch([*torchrun(), TRUTHS / "wrapped_iterator.py"])
     assert list(problems(results)["code"]) == ["duplicate-samples"]
     assert list(results.epochs["samples"]) == [400, 400]
 
 
+@pytest.mark.saved
 def test_ranks_that_only_prefetch_and_validation_through_a_thread_are_no_faults():
     source = """\
         import os, queue, threading, time, torch
@@ -315,8 +321,10 @@ def test_labkits_own_threads_are_not_taken_for_a_librarys_pool():
         import os, sys, time
         from torch.utils.data import DataLoader
 
-        (sentinel,) = (one for name, one in sys.modules.items() if name.endswith("probe.sentinel"))
-        sentinel.PAUSE_S = 0  # Its thread is then as busy as one in a pool.
+        # Without its pauses, the probe's thread is as busy as one in a pool.
+        Responder = sys.modules["_labkit_probe.core.responder"].Responder
+        wait = Responder._wait
+        Responder._wait = lambda self, _: wait(self, 0)
 
         class Slow:
             def __len__(self):

@@ -12,7 +12,7 @@ from helpers import LABKIT, full, torchrun, wait_for, write
 from torch.utils.data import DataLoader, Subset
 
 import labkit
-from labkit.probe import events
+from labkit.probe.tuning import messages
 from labkit.tuning import terms
 
 SCRIPT = """
@@ -87,6 +87,7 @@ def condition(tuning, words):
     return further["gain"].max()
 
 
+@pytest.mark.alone
 def test_it_finds_the_workers_and_the_script_gets_only_its_own_batches(capfd):
     saving = "signal.signal(15, lambda *_: open('saved', 'w'))"
     tuning = labkit.tune([sys.executable, script(top=saving)], out="out")
@@ -190,12 +191,11 @@ SPOILED = {
     ),
     "a change in mid-epoch": ({"step": "data.level = count", "top": "data.level = 0"}, 0, "level"),
 }
-QUICK = ("an unsplit stream", "a file in a cache", "a generator of its own")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in QUICK else full) for n in SPOILED]
-)
+@pytest.mark.first_case_only
+@pytest.mark.parametrize("name", SPOILED)
+@pytest.mark.alone
 def test_workers_that_would_spoil_the_data_are_offered_only_with_their_condition(name):
     parts, most, words = SPOILED[name]
     Path("numbers").write_text("".join(f"{number:08}" for number in range(10**5)))
@@ -211,6 +211,7 @@ def test_a_file_that_is_opened_on_first_use_stands_in_the_way_of_nothing():
     assert tune(item=f"{OPENS}; {READS.format('self.file')}").best["num_workers"] >= 3
 
 
+@full
 def test_workers_are_not_spawned_for_a_script_without_a_main_guard():
     tuning = tune(top="torch.multiprocessing.set_start_method('spawn')")
     assert (tuning.best, len(seen())) == ({"num_workers": 0}, 1)
@@ -233,6 +234,7 @@ def test_no_workers_come_with_all_that_torch_would_refuse():
     DataLoader([1], **{**eval(f"dict({options})"), **best})
 
 
+@full
 def test_a_share_that_is_computed_from_a_flag_is_answered_by_the_command():
     top = (
         "import argparse; parser = argparse.ArgumentParser(); "
@@ -270,7 +272,7 @@ WORKERS = {"names": ["-j", "--workers"], "dest": "workers", "value": 2}
 )
 def test_the_answer_goes_into_the_option_that_sets_the_workers(given, flags, words, changed):
     write("train.py", f"DataLoader(data, num_workers={given})")
-    held = events.Held.__new__(events.Held)
+    held = messages.Held.__new__(messages.Held)
     held.lines, held.folder, held.arguments = ["train.py:1"], ".", words.split()
     held.flags = [{"from_end": len(held.arguments), **flag} for flag in flags]
     held.settings, held.hydra = {"num_workers": 2}, given.startswith("cfg")
@@ -312,7 +314,7 @@ def test_batches_that_are_taken_in_bursts_are_read_in_bursts():
             time.sleep(0.16)
         """
     tuning = labkit.tune([sys.executable, write("train.py", source)])
-    assert tuning.rate(tuning.search.today) == pytest.approx(8 / (0.16 + 6 * 0.04), rel=0.1)
+    assert tuning.rate(tuning.search.baseline) == pytest.approx(8 / (0.16 + 6 * 0.04), rel=0.1)
     assert tuning.gain == pytest.approx(2.3, rel=0.15)
 
 
@@ -346,6 +348,7 @@ def test_a_thread_that_reads_a_short_epoch_of_unknown_length_gets_all_of_it():
     assert Path("read").read_text() == "[0, 1, 2, 3, 4]"
 
 
+@full
 def test_a_trial_that_fails_is_a_result():
     tuning = tune(item="return index if share()[1] < 2 or index % 20 else 1 / 0")
     failed = tuning.results.where(status="failed").summary
@@ -379,6 +382,7 @@ def test_a_loader_without_torchs_iterators_is_named_within_seconds():
     assert len(Path(next(Path().glob("seen-*"))).read_text().splitlines()) < 300
 
 
+@full
 def test_a_loader_takes_a_function_as_its_step():
     loader = DataLoader(range(10**5), 4)
     tuning = labkit.tune(loader, step=lambda batch: time.sleep(0.05 + 0 * len(batch)))

@@ -20,6 +20,7 @@ def test_the_resnets_that_starved_a_real_gpu_are_named_and_the_large_one_is_not(
         assert named == (int(flags[1]) <= 4 and "--replay" not in flags), flags
 
 
+@pytest.mark.alone
 def test_wait_share_agrees_with_the_scripts_own_timer(capfd):
     results = labkit.watch([sys.executable, CASES / "slow_storage.py"])
     own = float(capfd.readouterr().out.split()[-1])
@@ -57,6 +58,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.saved
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=full)])
 def test_lines_get_their_shares_and_a_loop_that_only_reads_gets_a_note(workers):
     results = labkit.watch(
@@ -95,6 +97,7 @@ def test_one_producer_feeds_photos_to_two_ranks(small):
     assert list(run.epochs.query("role == 'rank'")["samples"]) == [32, 32]
 
 
+@pytest.mark.alone
 def test_the_photos_are_made_once_and_train_a_cnn_on_two_ranks(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     photos = labkit.Experiment(launcher="warm", dataset="photos", samples=64, batch_size=8)

@@ -9,7 +9,7 @@ import pytest
 from helpers import LABKIT, call, only, running, wait_for, write
 
 import labkit
-from labkit.probe.log import FULL_BYTES
+from labkit.probe.channels import LOG_FULL_BYTES as FULL_BYTES
 
 WATCH = [*LABKIT, "watch", "--out", "run", "--", sys.executable]
 
@@ -94,6 +94,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_script_once():
     os.close(terminal), os.close(inside)
 
 
+@pytest.mark.alone
 def test_seconds_bounds_a_run_and_its_detached_children():
     script = write(
         "script.py",
@@ -114,8 +115,8 @@ def test_a_fault_in_the_probe_never_breaks_the_script():
         """
         import os, sys
         from torch.utils.data import DataLoader
-        sys.modules["_labkit_probe.survey"].dataset = None
-        sys.modules["_labkit_probe.samples"].SampleLog.add = None
+        sys.modules["_labkit_probe.loader.survey"].dataset = None
+        sys.modules["_labkit_probe.loader.samples"].SampleLog.add = None
         os.closerange(3, 100)
         with open("mine", "w") as mine:
             loader = DataLoader(range(50), 5, num_workers=1, multiprocessing_context="fork")
@@ -147,7 +148,7 @@ def test_the_event_log_stops_growing():
         """
         from torch.utils.data import DataLoader
         from _labkit_probe.events import Stage
-        from _labkit_probe.log import emit
+        from _labkit_probe.core.log import emit
         list(DataLoader(range(50), 5))
         while emit(Stage("x" * 100_000, 0, 0)):
             pass

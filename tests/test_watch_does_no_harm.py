@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import labkit
-from labkit.records import folders
+from labkit.measure.records import saved
 
 WATCH = [*LABKIT, "watch", "--out", "run"]
 TRAINS = """
@@ -45,6 +45,7 @@ TRAINS = """
 """
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("mishap", "options", "reason"),
     [
@@ -102,6 +103,7 @@ def started(command):
     return watcher
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("whom", ["every process", "labkit"])
 @pytest.mark.parametrize("shell", [False, True], ids=["python", "bash"])
 def test_sigterm_arrives_once_and_the_checkpoint_is_whole(whom, shell):
@@ -116,6 +118,7 @@ def test_sigterm_arrives_once_and_the_checkpoint_is_whole(whom, shell):
     assert "failed" not in report
 
 
+@pytest.mark.alone
 def test_seconds_asks_first_and_spares_the_reader_of_a_pipe():
     done = call([*WATCH, "--seconds", "1", "--", *in_a_shell("| cat > log; echo done")])
     assert (done.returncode, Path("saved").read_text()) == (124, "SIGTERM")
@@ -123,6 +126,7 @@ def test_seconds_asks_first_and_spares_the_reader_of_a_pipe():
     assert "stopped after 1 s, as asked" in done.stderr
 
 
+@pytest.mark.alone
 def test_what_outlasts_its_grace_is_killed_and_the_report_says_so():
     results = labkit.watch(saving(600), seconds=1, grace=0.5)
     assert results.summary["exit_code"][0] == -signal.SIGKILL
@@ -194,6 +198,7 @@ def test_what_a_command_leaves_running_goes_on_and_is_named(ending):
         assert "they go on unrecorded: bash (" in Path("report").read_text()
 
 
+@pytest.mark.alone
 def test_ranks_in_the_background_finish_and_leave_the_saved_run_as_it_was():
     source = """
         import os, time
@@ -237,6 +242,7 @@ def test_an_orphan_that_has_ended_is_gone():
     only(labkit.watch(["bash", "-c", script], seconds=30))
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("name", ["SIGPIPE", "SIGKILL", "SIGUSR1"])
 def test_labkit_ends_by_the_signal_that_ended_the_script(name):
     number = signal.Signals[name]
@@ -272,7 +278,7 @@ def test_a_damaged_older_run_is_a_warning(name, capsys):
 
 def test_older_runs_are_listed_without_being_loaded(monkeypatch):
     first = labkit.watch(["true"], out="run")
-    monkeypatch.setattr(folders, "read", None)
+    monkeypatch.setattr(saved, "read", None)
     both = first + labkit.watch(["false"], out="run")
     columns = ["run_id", "status", "command"]
     assert labkit.load("run/summary.csv").summary[columns].equals(both.summary[columns])

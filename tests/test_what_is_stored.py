@@ -10,8 +10,8 @@ import pytest
 from helpers import LABKIT, call, only, write
 
 import labkit
-from labkit.api.watch import job_for
-from labkit.probe.survey import fingerprint
+from labkit.diagnose.watch import job_for
+from labkit.probe.loader.survey import fingerprint
 
 JOB = """
     import random
@@ -88,6 +88,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("own", "above", "file"),
     [(0o755, 0o700, 0o600), (0o2770, 0o3730, 0o640), (0o1777, 0o1733, 0o644)],

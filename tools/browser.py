@@ -15,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from labkit import host
+from labkit.measure import host
 
 expect.set_options(timeout=60_000)
 # Keep every cell in the page, and JupyterLab off the network.

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import nbformat
 import psutil
+import write_recording
 from lesson_source import NOTEBOOKS, STEMS, make
 from matplotlib.figure import Figure
 from nbclient import NotebookClient
 
 import labkit
-from labkit.analysis.tables.summary import describe_machine
-from labkit.course import recordings
-from labkit.host import gpu, machine, memory
+from labkit.measure.host import gpu, machine, memory
+from labkit.measure.tables.summary import describe_machine
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # A picture's plain text becomes what it shows, and then its alt text.
@@ -30,14 +30,15 @@ STILLS = Path(__file__).with_name("stills")
 
 def execute(stem: str) -> nbformat.NotebookNode:
     notebook = make(stem, "solution")
-    saving = "from labkit.course import recordings; recordings.replace(lab.name, lab.measured)"
+    saving = f"import runpy; runpy.run_path({write_recording.__file__!r})"
+    saving += "['replace'](lab.name, lab.measured)"
     notebook.cells.append(nbformat.v4.new_code_cell(saving))
     peaks, done = [0.0], threading.Event()
 
     def follow_memory() -> None:
         while not done.wait(1):
             family = psutil.Process().children(recursive=True)
-            peaks.append(sum((memory.read(p.pid, {}) or [0, 0])[1] or 0 for p in family))
+            peaks.append(sum(r.figures.pss for p in family if (r := memory.read(p.pid, {}))))
 
     threading.Thread(target=follow_memory, daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
@@ -66,9 +67,9 @@ def still(output: nbformat.NotebookNode) -> nbformat.NotebookNode:
     """An output as a code host shows it: no widget, no path, and only a progress bar's last state."""
     output.get("data", {}).pop(WIDGET, None)
     if "text" in output:
-        output.text = recordings.without_paths(output.text.rstrip("\r").rpartition("\r")[2])
+        output.text = write_recording.without_paths(output.text.rstrip("\r").rpartition("\r")[2])
     for kind in {"text/plain", "text/html"} & output.get("data", {}).keys():
-        output.data[kind] = recordings.without_paths(output.data[kind])
+        output.data[kind] = write_recording.without_paths(output.data[kind])
     if "image/png" in output.get("data", {}):
         output.metadata["image/png"] = {"alt": output.data["text/plain"]}
     return output

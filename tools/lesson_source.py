@@ -5,7 +5,7 @@ from pathlib import Path
 import jupytext
 import nbformat
 
-from labkit.course import LESSONS
+from labkit.course.names import LESSONS
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}

@@ -28,6 +28,7 @@ def sources() -> dict[str, Path]:
     """The saved runs, by the name of their pin."""
     found = {"v1": ROOT / "tests/fixtures/v1"}
     found |= {f"{f.parent.name}-{f.stem}": f for f in ROOT.glob("tests/fixtures/*/*.zip")}
+    found = {name: file for name, file in found.items() if not name.startswith("watched-")}
     steps = ROOT.glob("labkit/course/recorded/*/gpu/*.zip")
     return found | {f"{f.parents[1].name}-{f.stem}": f for f in steps}
 

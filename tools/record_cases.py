@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from labkit.course import recordings
+import write_recording
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from known_cases import EXPECTED, live, saved_file
@@ -16,5 +16,5 @@ for name, case in EXPECTED.items():
     for arguments in ([], ["--fixed"]) if case["finding"] else (["--fixed"],):
         if not (file := saved_file(name, *arguments)).exists():
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                recordings.record(live(name, *arguments), file)
+                write_recording.record(live(name, *arguments), file)
             print(f"Wrote {file}")

@@ -2,12 +2,14 @@
 
 import sys
 
+import write_recording
+
 import labkit
 from labkit.course import recordings
-from labkit.host import machine
+from labkit.measure.host import machine
 
 if not machine.torch_has_cuda():
     sys.exit("This torch is a CPU build. Run this with the Python of a CUDA build.")
 results = labkit.run(launcher="python", num_workers=4, start_method="fork", samples=50_000)
 print(results)
-recordings.record(results, recordings.FOLDER / "reading-memory/cuda-build/forked.zip")
+write_recording.record(results, recordings.FOLDER / "reading-memory/cuda-build/forked.zip")

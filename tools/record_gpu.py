@@ -11,12 +11,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import write_recording
 from matplotlib import pyplot
 
 import labkit
-from labkit.course import LESSONS, lesson_name, recordings
+from labkit.course import recordings
 from labkit.course.lessons import Lesson
-from labkit.host import gpu
+from labkit.course.names import LESSONS, lesson_name
+from labkit.measure.host import gpu
 
 SOURCES = Path(__file__).parents[1] / "notebooks" / "source"
 
@@ -58,7 +60,7 @@ def record(name: str, folder: Path) -> None:
         results = labkit.sweep(experiment, **values)
         for run in results.runs:
             run.meta["step"] = step
-        recordings.record(results, folder / name / "gpu" / f"{step}.zip")
+        write_recording.record(results, folder / name / "gpu" / f"{step}.zip")
 
 
 if __name__ == "__main__":

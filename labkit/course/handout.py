@@ -9,11 +9,11 @@ from nbconvert import HTMLExporter
 from nbconvert.filters import markdown2html
 from pygments.formatters import HtmlFormatter
 
-from labkit.course import LESSONS
+from labkit.course.names import LESSONS
+from labkit.diagnose.lessons import NOTEBOOKS
 from labkit.errors import AlreadyExists
-from labkit.host.files import to_write
+from labkit.measure.host.files import to_write
 from labkit.views import html
-from labkit.views.lessons import NOTEBOOKS
 
 
 def write(file: Path) -> None:
@@ -36,7 +36,7 @@ def write(file: Path) -> None:
 
 
 def _with_exercises(stem: str) -> nbformat.NotebookNode:
-    """Each solution's code gives way to the code that the learner starts from, and the change to it."""
+    """Return a solved notebook, with each solution shown as starting code and a change to it."""
     learner, solved = (
         nbformat.read(NOTEBOOKS / f / f"{stem}.ipynb", 4) for f in (".", "solutions")
     )

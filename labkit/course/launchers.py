@@ -3,18 +3,19 @@
 import sys
 
 import labkit
-from labkit import host
-from labkit.analysis.findings import CHECKS
-from labkit.analysis.findings.evidence import Evidence
-from labkit.analysis.results import Results
+from labkit.diagnose.diagnosis import CHECKS
+from labkit.diagnose.findings import Evidence
 from labkit.experiment import Experiment
-from labkit.launch.supervise import Control
+from labkit.lab.results import Results
+from labkit.measure import host
+from labkit.measure.launch.supervise import Control
+from labkit.measure.records.run import Run
+from labkit.measure.tables.trace import Trace
 from labkit.probe import events
-from labkit.records.run import Run
 
 
 def adapt(experiment: Experiment, ranks_may_change: bool = False) -> Experiment:
-    """The same experiment with a launcher that exists here. Not every system has the warm one."""
+    """Return the experiment with a launcher that exists here. Not every system has the warm one."""
     if experiment.launcher != "warm" or host.system.can_warm:
         return experiment
     alone = experiment.ranks == 1 and not ranks_may_change
@@ -22,14 +23,14 @@ def adapt(experiment: Experiment, ranks_may_change: bool = False) -> Experiment:
 
 
 def _hangs(run: Run) -> bool:
-    """On a busy machine a script can be silent for long, and still be at work."""
+    """Return whether a run hangs. On a busy machine, a long silence alone does not show that."""
     if not any(event["event"] == events.Silence.NAME for event in run.events):
         return False
-    return any(found.severity == "problem" for found in CHECKS["hang"].run(Evidence(run)))
+    return any(found.severity == "problem" for found in CHECKS["hang"].run(Evidence(Trace(run))))
 
 
 def watch(*script: str, seconds: float = 300, stop_if_silent: bool = False) -> Results:
-    """A script and its arguments. `stop_if_silent` stops it once labkit has found that it hangs."""
+    """Watch a script, with its arguments. `stop_if_silent` stops it once labkit has found that it hangs."""
     control = Control()
     follow = control.on_update
 

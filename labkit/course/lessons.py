@@ -9,27 +9,23 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import labkit
-from labkit import host
-from labkit.analysis.results import Results
-from labkit.api.forecast import Forecast
-from labkit.api.steps import plan
-from labkit.course import checks, launchers, lesson_name, progress, recordings
+from labkit.course import launchers, progress, recordings
+from labkit.course.checks import exercises
 from labkit.course.checks.verdict import Verdict
 from labkit.course.launchers import adapt
+from labkit.course.names import lesson_name
 from labkit.course.predictions import Prediction
 from labkit.course.recordings import Request
-from labkit.errors import (
-    Interrupted,
-    InvalidValue,
-    RunWarning,
-    Unavailable,
-)
+from labkit.errors import Interrupted, InvalidValue, RunWarning, Unavailable
 from labkit.experiment import Experiment
-from labkit.launch import limits
+from labkit.lab.forecast import Forecast
+from labkit.lab.results import Results
+from labkit.lab.steps import plan
+from labkit.measure import host
+from labkit.measure.launch import limits
 from labkit.views.notebook import shell, show
 
 # These lessons would be false without USS, and their forked workers without PSS.
@@ -42,7 +38,7 @@ Needs = Literal["fork", "Linux"] | None
 
 
 def lesson(name: str | int) -> "Lesson":
-    """The helper of a lesson, by its name or number. In a notebook it also adds `%%dataset`."""
+    """Return the helper of a lesson, by its name or number. In a notebook it also adds `%%dataset`."""
     if shell():
         labkit.load_ipython_extension(shell())
     return Lesson(lesson_name(name))
@@ -77,9 +73,9 @@ class Lesson:
         needs: Needs = None,
         **changes: Any,
     ) -> Results:
-        """`step` names the recording, which is shown where the machine lacks what a step `needs`."""
-        one = experiment.replace(**changes)
-        return self._step(step, Request([one]), lambda: labkit.run(self._sized(one)), needs)
+        """Run an experiment, or show the recording `step` if the machine lacks what it `needs`."""
+        changed = experiment.replace(**changes)
+        return self._step(step, Request([changed]), lambda: labkit.run(self._sized(changed)), needs)
 
     def sweep(self, experiment: Experiment, *, step: str | None = None, **values: Any) -> Results:
         return self._step(
@@ -131,7 +127,7 @@ class Lesson:
         return labkit.forecast(experiment, run=pilot)
 
     def from_gpu_machine(self, experiment: Experiment, *, step: str, **values: Any) -> Results:
-        """This sweep as it was recorded on a machine with a GPU. Nothing runs here."""
+        """Return this sweep as it was recorded on a machine with a GPU. Nothing runs here."""
         found = recordings.recorded(self.name, "gpu", step)
         if change := _swept(experiment, values).differs_from(found):
             raise InvalidValue(
@@ -142,7 +138,7 @@ class Lesson:
         return found
 
     def explorer(self, experiment: Experiment, **options: Any) -> Any:
-        """Where the lesson's start method is missing, or is fork without PSS, it begins with spawn."""
+        """Return the explorer. It begins with spawn if this machine cannot measure the lesson's method."""
         method = experiment.start_method
         if method not in (None, *host.system.start_methods()) or _forks_unseen(experiment):
             experiment = experiment.replace(start_method="spawn")
@@ -160,15 +156,11 @@ class Lesson:
     def check(self, exercise: str, answer: Any) -> Verdict:
         """Run an answer for real, and show it beside the target."""
         with _working("Checking your answer"):
-            return checks.check(exercise, answer)
+            return exercises.check(exercise, answer)
 
     def say(self, text: str) -> None:
         """Show a sentence that was computed from a measurement."""
         show(text, "info")
-
-    def record(self, file: Path) -> None:
-        """Save this lesson's runs in one zip file."""
-        recordings.record(sum(self.measured.values(), Results()), Path(file))
 
     def _sized(self, experiment: Experiment, ranks_may_change: bool = False) -> Experiment:
         scale = self.scale if experiment.samples >= SMALL else 1
@@ -183,6 +175,7 @@ class Lesson:
         measure: Callable[[], Results],
         needs: Needs = None,
     ) -> Results:
+        """Measure a step, or return its recording if this machine cannot or should not."""
         reason = self._why_recorded()
         if self.name in _NEED_SHARING and any(map(_forks_unseen, request.experiments)):
             gap = host.system.memory_gaps()["pss"]
@@ -203,11 +196,12 @@ class Lesson:
         step = step or f"step-{len(self.measured) + 1}"
         self.measured[step] = results
         for run in results.runs:
-            run.meta["step"], run.meta["step_digest"] = step, digest
+            run.meta["step"] = step
+            run.meta["step_digest"] = digest
         return self._told_if_busy(results)
 
     def _told_if_busy(self, results: Results) -> Results:
-        """Once in a cell, in place of the notes on the results and their pictures."""
+        """Say once in a cell that the machine was busy, in place of a note on each result."""
         if not results.summary["busy"].any():
             return results
         cell = getattr(shell(), "execution_count", 0)
@@ -222,7 +216,7 @@ class Lesson:
         return Results(results.runs)
 
     def _why_recorded(self) -> str | None:
-        """Why the whole lesson runs on its recording, if it does."""
+        """Return why the whole lesson runs on its recording, if it does."""
         if os.environ.get("LABKIT_RECORDED", "0") not in ("", "0"):
             return "LABKIT_RECORDED is set."
         if self.name in _NEED_SHARING and "uss" in (gaps := host.system.memory_gaps()):
@@ -230,7 +224,7 @@ class Lesson:
         return None
 
     def _recorded(self, step: str | None, request: Request, reason: str) -> Results | None:
-        """The step's recording, if it is of this very request. Without a name, any step's."""
+        """Return the step's recording, if it is of this very request. Without a name, any step's."""
         for name, found in recordings.steps(self.name, "cpu").items():
             if step in (name, None) and not request.differs_from(found):
                 _label(found, reason)
@@ -248,13 +242,13 @@ def _working(doing: str) -> Iterator[None]:
 
 
 def _forks_unseen(e: Experiment) -> bool:
-    """Whether it forks workers on a system that cannot say what they share."""
+    """Return whether an experiment forks workers on a system that cannot say what they share."""
     return e.start_method == "fork" and e.num_workers > 0 and "pss" in host.system.memory_gaps()
 
 
 def _swept(experiment: Experiment, values: dict[str, Any]) -> Request:
     axes = {name: value for name, value in values.items() if name not in _SWEEP_OPTIONS}
-    return Request([one for one, _ in plan(experiment, values.get("repeats", 1), axes)])
+    return Request([each for each, _ in plan(experiment, values.get("repeats", 1), axes)])
 
 
 def _label(recording: Results, reason: str) -> None:

@@ -3,11 +3,8 @@
 import ast
 from pathlib import Path
 
-from labkit.errors import (
-    AlreadyExists,
-    InvalidValue,
-)
-from labkit.launch import limits
+from labkit.errors import AlreadyExists, InvalidValue
+from labkit.measure.launch import limits
 
 _HEADER = "# Written by %%dataset. Edit the notebook's cell, not this file.\n"
 

@@ -3,14 +3,15 @@
 import importlib.util
 from typing import Any
 
-from labkit.analysis.labels import number
 from labkit.views import html
+from labkit.views.labels import number
 from labkit.views.notebook import show
 
 
 class Prediction:
     def __init__(self, question: str, answers: dict[str, float]) -> None:
-        self.question, self.answers = question, answers
+        self.question = question
+        self.answers = answers
         self.choice: str | None = None
 
     def compare(self, measured: float, unit: str) -> None:
@@ -27,7 +28,7 @@ class Prediction:
         return "\n".join([self.question, *(f"  ( ) {answer}" for answer in self.answers)])
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        """The widget, with the question as HTML for viewers that cannot show one."""
+        """Return the widget, with the question as HTML for viewers that cannot show one."""
         question = html.render("prediction", question=self.question, answers=())
         whole = html.render("prediction", question=self.question, answers=self.answers)
         bundle: dict[str, Any] = {"text/html": whole}

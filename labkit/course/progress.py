@@ -5,20 +5,22 @@ import threading
 import time
 from collections.abc import Iterator
 
-from labkit.launch.supervise import follower
-from labkit.records.run import Run
-from labkit.views import html, notebook, overview
+from labkit.lab import overview
+from labkit.measure.launch.supervise import follower
+from labkit.measure.records.run import Run
+from labkit.views import html, notebook
 
 
 @contextlib.contextmanager
 def shown(doing: str) -> Iterator[None]:
-    """It is drawn once a second, and is gone at the end. Outside a notebook nothing is shown."""
+    """In a notebook, show the progress of this block once a second, and remove it at the end."""
     if not notebook.in_kernel():
         yield
         return
     from IPython.display import display
 
-    began, done = time.time(), threading.Event()
+    began = time.time()
+    done = threading.Event()
     latest: list[Run] = []
 
     def view() -> dict[str, str]:

@@ -8,13 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from labkit import host
-from labkit.course import LESSONS
-from labkit.errors import (
-    MissingPackage,
-)
-from labkit.host.files import check_writable
-from labkit.views.lessons import NOTEBOOKS
+from labkit.course.names import LESSONS
+from labkit.diagnose.lessons import NOTEBOOKS
+from labkit.errors import MissingPackage
+from labkit.measure import host
+from labkit.measure.host.files import check_writable
 
 _HERE = Path(__file__).parent
 
@@ -31,6 +29,7 @@ def copy_lessons(folder: Path) -> None:
 
 
 def open_lab(folder: Path, options: list[str]) -> None:
+    """Copy the lessons to a folder, and become JupyterLab there."""
     _need("jupyterlab")
     folder = folder.expanduser().absolute()
     copy_lessons(folder)
@@ -54,9 +53,8 @@ def open_lab(folder: Path, options: list[str]) -> None:
         command.append("--allow-root")
     print(f"Your lessons are in {folder}. Stop JupyterLab with Ctrl-C.", flush=True)
     if not host.system.posix:
-        signal.signal(
-            signal.SIGINT, lambda *_: None
-        )  # Ctrl-C reaches JupyterLab too, which answers it.
+        # Ctrl-C reaches JupyterLab too, which answers it.
+        signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 

@@ -29,14 +29,14 @@ class Sample(NamedTuple):
 
 
 def corpus(samples: int) -> tuple[np.ndarray, np.ndarray]:
-    """Made-up sentences: all their tokens end to end, and where each sentence starts."""
+    """Return made-up sentences: all their tokens end to end, and where each sentence starts."""
     generator = np.random.default_rng(0)
     starts = np.concatenate([[0], generator.integers(10, LONGEST, samples).cumsum()])
     return generator.integers(0, VOCABULARY, starts[-1]), starts
 
 
 def annotations(samples: int) -> Iterator[dict[str, Any]]:
-    """Made-up image annotations, about 600 bytes each when pickled."""
+    """Yield made-up image annotations, about 600 bytes each when pickled."""
     generator = np.random.default_rng(0)
     for index in range(samples):
         points = (640 * generator.random(56)).tolist()
@@ -62,7 +62,8 @@ class Flat(Dataset):
     """One NumPy array for all tokens, and one that says where each sentence starts."""
 
     def __init__(self, tokens: Any, starts: Any) -> None:
-        self.tokens, self.starts = tokens, starts
+        self.tokens = tokens
+        self.starts = starts
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -110,10 +111,14 @@ class Stream(IterableDataset):
     """Sentences that can only be read in order. Each reader must skip the others' share."""
 
     def __init__(self, samples: int, rank: int, ranks: int, split: bool) -> None:
-        self.samples, self.rank, self.ranks, self.split = samples, rank, ranks, split
+        self.samples = samples
+        self.rank = rank
+        self.ranks = ranks
+        self.split = split
 
     def __iter__(self) -> Iterator[Sample]:
-        first, readers = 0, 1
+        first = 0
+        readers = 1
         if self.split:
             worker = get_worker_info()
             first = self.rank + self.ranks * (worker.id if worker else 0)
@@ -136,7 +141,7 @@ class Own(Dataset):
 
 
 def tokens_of(sample: Any) -> np.ndarray:
-    """The first numbers in a sample of any type, so that the model has something to train on."""
+    """Return the first numbers in a sample of any type, so that the model has something to train on."""
     found: list[float] = []
     waiting = [sample]
     for part in waiting:
@@ -158,7 +163,7 @@ def flatten(sentences: Iterable[np.ndarray]) -> Flat:
 
 @contextlib.contextmanager
 def no_exit() -> Iterator[None]:
-    """A dataset's file that calls sys.exit, as argparse does, would look like a finished run."""
+    """Turn sys.exit, as argparse calls it, into an error. It would look like a finished run."""
     try:
         yield
     except SystemExit as error:

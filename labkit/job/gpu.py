@@ -35,7 +35,7 @@ def move(tensor: Any, device: int | None = None) -> Any:
 
 
 def values(tensor: Any) -> torch.Tensor:
-    """What to compute with."""
+    """Return the tensor to compute with: a stand-in's values, or the tensor itself."""
     return tensor.values if isinstance(tensor, StandInTensor) else tensor
 
 
@@ -53,7 +53,8 @@ class StandInTensor:
     """Like a CUDA tensor, it makes a context in any process that unpickles it."""
 
     def __init__(self, values: torch.Tensor, device: int) -> None:
-        self.values, self.device = values, device
+        self.values = values
+        self.device = device
 
     def cpu(self) -> torch.Tensor:
         return self.values

@@ -26,7 +26,9 @@ class Batches:
     """A batch sampler whose lists of indices are built before the epoch starts."""
 
     def __init__(self, sampler: Any, batch_size: int, multiple_of: int = 1) -> None:
-        self.sampler, self.batch_size, self.multiple_of = sampler, batch_size, multiple_of
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.multiple_of = multiple_of
         self._build()
 
     def set_epoch(self, epoch: int) -> None:
@@ -84,14 +86,14 @@ class StartWorker:
 
 def _dataset(e: Experiment, rank: int, ranks: int) -> Any:
     if e.dataset == "photos":
-        from labkit.job import photos  # Pillow would add to every other dataset's workers.
+        from labkit.job import photos
 
         return photos.Photos(e.samples, e.latency_s)
     return datasets.build(e.dataset, e.samples, rank, ranks, split=e.split != "none")
 
 
 def share_of(e: Experiment, rank: int, ranks: int) -> Any:
-    """The dataset as this rank holds it."""
+    """Return the dataset as this rank holds it."""
     dataset: Any = None
     if e.split != "scatter" or rank == 0:
         dataset = _dataset(e, rank, ranks)
@@ -131,14 +133,14 @@ class Received(data.Dataset):
 
 
 def make_loader(e: Experiment, rank: int, ranks: int, deals_to: int = 1) -> data.DataLoader:
-    """`deals_to` is the number of ranks that a producer must give equally many batches."""
+    """Return a rank's loader. A producer must give equally many batches to `deals_to` ranks."""
     dataset = share_of(e, rank, ranks)
     stream = isinstance(dataset, data.IterableDataset)
-    collate_class = Pad
+    collate: Any = Pad(e, lists_sample_ids=not stream or e.dataset == "stream")
     if e.cuda_trigger == "import":
-        from labkit.job.scaling import ScaledPad
+        from labkit.job.scaling import Scaler
 
-        collate_class = ScaledPad
+        collate.scaler = Scaler()
     if e.cuda_trigger == "dataset":
         dataset.mean = gpu.move(torch.zeros(1))  # Never used, but pickled with the dataset.
 
@@ -160,7 +162,7 @@ def make_loader(e: Experiment, rank: int, ranks: int, deals_to: int = 1) -> data
     if e.garbage == "freeze":
         gc.freeze()
     if e.dataset != "photos":
-        options["collate_fn"] = collate_class(e, not stream or e.dataset == "stream")
+        options["collate_fn"] = collate
     return data.DataLoader(
         dataset,
         num_workers=e.num_workers,
@@ -177,7 +179,7 @@ def start_epoch(e: Experiment, loader: data.DataLoader, epoch: int) -> None:
 
 
 def for_a_while(loader: data.DataLoader, seconds: float) -> Iterator[Any]:
-    """An epoch's batches, until `seconds` after the first. 0 is no limit."""
+    """Yield an epoch's batches, until `seconds` after the first. 0 is no limit."""
     first = None
     for batch in loader:
         first = first or time.time()

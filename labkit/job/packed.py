@@ -1,4 +1,4 @@
-"""Unpacks a learner's own DataLoader, which `labkit.launch.packing` has written to a folder.
+"""Unpacks a learner's own DataLoader, which `labkit.measure.launch.packing` has written to a folder.
 
 Pickle sends a class or function by name, and one from a cell has no module to be found in. Here
 each gets a name in this module, so it passes between a rank and its workers as any other does.
@@ -26,7 +26,7 @@ MEMOISED: Any = type(functools.cache(len))
 
 
 def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
-    """The loader with the experiment's settings, and the function that is its step, if any."""
+    """Return the loader with the experiment's settings, and the function that is its step, if any."""
     folder = Path(e.dataset)
     os.environ[VARIABLE] = str(folder)
     sys.path[:] = dict.fromkeys([*json.loads((folder / "about").read_text())["path"], *sys.path])
@@ -38,7 +38,8 @@ def load(e: Experiment, rank: int) -> tuple[data.DataLoader, Any]:
     gc.collect()  # The job's own imports leave one due, which each forked worker would then do.
     fields = vars(loader)  # A DataLoader refuses some changes once it is built.
     fields["persistent_workers"] = e.persistent_workers and e.num_workers > 0
-    loader.num_workers, loader.pin_memory = e.num_workers, e.pin_memory
+    loader.num_workers = e.num_workers
+    loader.pin_memory = e.pin_memory
     loader.prefetch_factor = e.prefetch_factor if e.num_workers else None
     loader.multiprocessing_context = e.start_method if e.num_workers else None
     loader.timeout = loader.timeout if e.num_workers else 0
@@ -57,12 +58,13 @@ def _adopt(definitions: list[Any]) -> None:
     for number, definition in enumerate(definitions):
         if definition.__module__ == "__main__":
             vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
-        definition.__module__, definition.__qualname__ = __name__, f"definition_{number}"
+        definition.__module__ = __name__
+        definition.__qualname__ = f"definition_{number}"
         globals()[definition.__qualname__] = definition
 
 
 def __getattr__(name: str) -> Any:
-    """A worker that was not forked loads them here, as it would import a script again."""
+    """Load the definitions in a worker that was not forked, as it would import a script again."""
     if not name.startswith("definition_"):
         raise AttributeError(name)
     with Path(os.environ[VARIABLE], "definitions").open("rb") as file:

@@ -12,11 +12,14 @@ from PIL import Image, ImageEnhance, ImageOps
 from torch import nn
 from torch.utils.data import Dataset
 
-FILES, SIZE, SIDE, CLASSES = 128, (640, 480), 96, 8
+FILES = 128
+SIZE = (640, 480)
+SIDE = 96
+CLASSES = 8
 
 
 def cached_files() -> list[Path]:
-    """Made-up pictures, about 15 MiB in all. One process makes them, and the others wait."""
+    """Return made-up pictures, about 15 MiB in all. One process makes them, and the others wait."""
     folder = platformdirs.user_cache_path("labkit", appauthor=False) / "photos-1"
     folder.mkdir(parents=True, exist_ok=True)
     files = [folder / f"{number}.jpg" for number in range(FILES)]
@@ -35,7 +38,9 @@ class Photos(Dataset):
     """A sample is a random crop of one file. Its class is the picture's tint."""
 
     def __init__(self, samples: int, latency_s: float) -> None:
-        self.files, self.samples, self.latency_s = cached_files(), samples, latency_s
+        self.files = cached_files()
+        self.samples = samples
+        self.latency_s = latency_s
 
     def __len__(self) -> int:
         return self.samples

@@ -7,10 +7,10 @@ its own. The fix is to make the tensor inside the training function.
 import torch
 
 from labkit.job import gpu
-from labkit.job.loading import Pad
 
+# This line runs in every process that imports the module.
 SCALE = gpu.move(torch.ones(1))
 
 
-class ScaledPad(Pad):
+class Scaler:
     """It never uses SCALE. Being defined in this module is enough."""

@@ -46,7 +46,7 @@ def train(rank: int, e: Experiment, store: str, queues: list[Any]) -> None:
 
 
 def without_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
-    """A step is the learner's function, or a sleep that leaves the cores free as a GPU does."""
+    """Read every epoch. A step is the learner's function, or a sleep that stands for a GPU's work."""
     loader, step = packed.load(e, rank) if e.has_own_loader else (loader_of(rank, e, queues), None)
     for epoch in range(e.epochs):
         loading.start_epoch(e, loader, epoch)
@@ -66,7 +66,8 @@ def loader_of(rank: int, e: Experiment, queues: list[Any]) -> Any:
 
 
 def with_a_model(rank: int, e: Experiment, queues: list[Any]) -> None:
-    distributed, model = dist.is_initialized(), model_of(e)
+    distributed = dist.is_initialized()
+    model = model_of(e)
     model = model.cuda() if gpu.KIND == "cuda" else model
     model = DistributedDataParallel(model) if distributed else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -103,7 +104,7 @@ def model_of(e: Experiment) -> Any:
 
 
 def loss_of(model: nn.Module, batch: Any, e: Experiment) -> torch.Tensor:
-    """The task is to name a photo's tint, or to predict the largest of a sentence's first tokens."""
+    """Return the loss in naming a photo's tint, or the largest of a sentence's first tokens."""
     if e.dataset == "photos":
         images, classes = (gpu.values(gpu.move(part)) for part in batch)
         return nn.functional.cross_entropy(model(images), classes)
@@ -119,7 +120,8 @@ def main(e: Experiment, store: str) -> None:
     queues: list[Any] = []
     if e.feed == "producer":
         context: Any = mp.get_context(method)
-        queues, finished = [context.Queue(4) for _ in range(e.world_size)], context.Event()
+        queues = [context.Queue(4) for _ in range(e.world_size)]
+        finished = context.Event()
         feeder = context.Process(target=producer.produce, args=(e, queues, finished))
         feeder.start()
     if e.launcher == "torchrun":

@@ -1,27 +1,25 @@
-"""Pictures of `Results`. Each function takes `ax=` and returns the Axes."""
+"""Pictures of `Results`. Each function takes `ax=` and returns the Axes, and loads on first use."""
 
-from labkit.plot.comparisons import compare, room, throughput
-from labkit.plot.memory import job_memory, memory_over_time, stages
-from labkit.plot.processes import gpu_processes, samples, timeline
-from labkit.plot.style import png
-from labkit.plot.sweeps import gpu_per_workers, memory_per_worker, speed, startup_time
-from labkit.plot.waiting import steps, tuning
+from importlib import import_module
+from typing import Any
 
-__all__ = [
-    "compare",
-    "gpu_per_workers",
-    "gpu_processes",
-    "job_memory",
-    "memory_over_time",
-    "memory_per_worker",
-    "png",
-    "room",
-    "samples",
-    "speed",
-    "stages",
-    "startup_time",
-    "steps",
-    "throughput",
-    "timeline",
-    "tuning",
-]
+_NAMES = {
+    "sweeps": "memory_per_worker startup_time speed gpu_per_workers",
+    "comparisons": "compare room throughput",
+    "memory": "job_memory memory_over_time stages",
+    "processes": "gpu_processes samples timeline",
+    "waiting": "steps tuning",
+    "style": "png",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = [*_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"labkit.plot has no {name!r}. It has: {', '.join(__all__)}.")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,7 +8,7 @@ from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from labkit.analysis.labels import number
+from labkit.views.labels import number
 
 
 def words(figure: Figure) -> str:
@@ -17,15 +17,20 @@ def words(figure: Figure) -> str:
 
 
 def _parts(ax: Axes) -> Iterator[str]:
-    x, y = ax.get_xlabel(), ax.get_ylabel()
+    """Yield the phrases that describe one plot: its title, axes, legend, values and remarks."""
+    x = ax.get_xlabel()
+    y = ax.get_ylabel()
     yield ax.get_title("left")
     yield " against ".join(filter(None, [y, x]))
     remarks = [text.get_text() for text in ax.texts if text.get_fontstyle() == "italic"]
     values = [text.get_text() for text in ax.texts if text.get_text() not in remarks]
     if not (x and y):  # Bars. Their names stand along one axis, and their values beside them.
-        names = [one.get_text() for one in (ax.get_xticklabels() if y else ax.get_yticklabels())]
+        names = [
+            label.get_text() for label in (ax.get_xticklabels() if y else ax.get_yticklabels())
+        ]
         if len(values) == len(names):
-            names, values = list(map(": ".join, zip(names, values, strict=True))), []
+            names = list(map(": ".join, zip(names, values, strict=True)))
+            values = []
         yield "; ".join(names)
     if legend := ax.get_legend():
         courses = dict(_courses(ax))
@@ -36,7 +41,7 @@ def _parts(ax: Axes) -> Iterator[str]:
 
 
 def _courses(ax: Axes) -> Iterator[tuple[str, str]]:
-    """Where each named line begins and ends. One that only marks a moment has no course."""
+    """Yield where each named line begins and ends. One that only marks a moment has no course."""
     for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
         line = handle[0] if isinstance(handle, ErrorbarContainer) else handle
         if isinstance(line, Line2D) and line.get_transform() is ax.transData:

@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator, NullFormatter
 
-from labkit.analysis.labels import describe, number, size
-from labkit.analysis.results import Results
 from labkit.errors import InvalidValue
 from labkit.experiment import SETTINGS
+from labkit.lab.results import Results
 from labkit.plot import style
 from labkit.text import counted, nearest
+from labkit.views.labels import describe, number, size
 
 
 def compare(
@@ -23,7 +23,7 @@ def compare(
     *,
     by: Sequence[str] = (),
 ) -> Axes:
-    """One bar per setting for any figure of the summary. `by` picks the settings that name a bar."""
+    """Draw one bar per setting for any figure of the summary. `by` picks the settings that name a bar."""
     good = style.measured(results, column)
     keys = (
         [by] if isinstance(by, str) else list(by) or results.varying() or ["ranks", "num_workers"]
@@ -36,16 +36,16 @@ def compare(
     groups = [rows for _, rows in good.groupby(keys, dropna=False, sort=False)]
     ax = style.axes(ax, height=1.7 + 0.5 * max(2, len(groups)))
     colours = {}
-    for spot, rows in enumerate(groups):
+    for position, rows in enumerate(groups):
         low, middle, high = rows[column].astype(float).quantile([0, 0.5, 1])
         method = rows["start_method_used"].iloc[0]
         colours[method] = colour = style.METHODS.get(method, (style.GREY,))[0]
-        ax.barh(spot, middle, 0.65, color=colour, xerr=[[middle - low], [high - middle]])
+        ax.barh(position, middle, 0.65, color=colour, xerr=[[middle - low], [high - middle]])
         if middle < good[column].max() / 40:  # The bar alone would be too thin to show its colour.
-            ax.plot(middle, spot, "s", color=colour, ms=11, clip_on=False, zorder=3)
+            ax.plot(middle, position, "s", color=colour, ms=11, clip_on=False, zorder=3)
         ax.annotate(
             written(middle),
-            (high, spot),
+            (high, position),
             (9, 0),
             textcoords="offset points",
             va="center",
@@ -72,21 +72,17 @@ def compare(
 
 
 def throughput(results: Results, ax: Axes | None = None) -> Axes:
-    """Time per step beside samples per second, each relative to the run with the fewest ranks."""
+    """Draw time per step beside samples per second, each relative to the run with the fewest ranks."""
     ax = style.axes(ax)
     medians = (
         style.measured(results, "step_s").groupby("ranks")[["step_s", "samples_per_s"]].median()
     )
-    for spot, (ranks, row) in enumerate(medians.iterrows()):
+    for position, (ranks, row) in enumerate(medians.iterrows()):
         width = 0.8 / len(medians)
-        where = [side + (spot - (len(medians) - 1) / 2) * width for side in (0, 1)]
-        colour = style.OTHERS[spot % len(style.OTHERS)]
+        where = [side + (position - (len(medians) - 1) / 2) * width for side in (0, 1)]
+        colour = style.OTHERS[position % len(style.OTHERS)]
         bars = ax.bar(
-            where,
-            row / medians.iloc[0],
-            width * 0.92,
-            color=colour,
-            label=f"{counted(ranks, 'rank')}",
+            where, row / medians.iloc[0], width * 0.92, color=colour, label=counted(ranks, "rank")
         )
         texts = [f"{number(row['step_s'] * 1000)} ms", f"{number(row['samples_per_s'])} /s"]
         ax.bar_label(bars, texts, fontsize=12, padding=3)
@@ -109,7 +105,7 @@ def throughput(results: Results, ax: Axes | None = None) -> Axes:
 
 
 def room(results: Results, ax: Axes | None = None, *, metric: str = "first_batch_s") -> Axes:
-    """One row per learner or machine, at the largest `num_workers` that most of them ran."""
+    """Draw one row per learner or machine, at the largest `num_workers` that most of them ran."""
     good = style.measured(results, metric)
     good = good[good["start_method_used"].notna() & ~good["recorded"].fillna(False)]
     good = good.assign(who=good["source"].fillna(good["host"]))
@@ -118,12 +114,15 @@ def room(results: Results, ax: Axes | None = None, *, metric: str = "first_batch
     rows = [r for _, r in good[good["num_workers"].isin([workers])].groupby(["who", "machine"])]
     ax = style.axes(ax, height=2 + 0.42 * max(2, len(rows)))
     for method, (colour, marker) in style.METHODS.items():
-        values = [own.loc[own["start_method_used"] == method, metric].median() for own in rows]
+        values = [
+            its_rows.loc[its_rows["start_method_used"] == method, metric].median()
+            for its_rows in rows
+        ]
         if pd.notna(values).any():
             ax.plot(values, range(len(rows)), marker, color=colour, ms=10, alpha=0.85, label=method)
-    systems = [own["machine"].iloc[0].split(", ") for own in rows]
+    systems = [its_rows["machine"].iloc[0].split(", ") for its_rows in rows]
     short = [", ".join([m[0], *(part for part in m if part.endswith(" cores"))]) for m in systems]
-    names = [f"{own['who'].iloc[0]} ({m})" for own, m in zip(rows, short, strict=True)]
+    names = [f"{its_rows['who'].iloc[0]} ({m})" for its_rows, m in zip(rows, short, strict=True)]
     ax.set_yticks(range(len(rows)), map(style.plain, names))
     if not rows:
         style.nothing(ax, "no run with workers was measured on a learner's machine")

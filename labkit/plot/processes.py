@@ -8,22 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from labkit.analysis.results import Results
-from labkit.analysis.tables.columns import PHASES
+from labkit.lab.results import Results
+from labkit.measure.tables.columns import PHASES
 from labkit.plot import style
 
 _PHASES = ("pickling", "process start", "imports", "unpickling", "set-up", "idle", "first fetch")
 _PHASE_COLOURS = (*(style.OTHERS[i] for i in (0, 5, 1, 2, 4)), "#E4E4E4", "#000000")
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 
 
 def timeline(results: Results, ax: Axes | None = None, *, epoch: int = 0) -> Axes:
-    """One bar per worker, split by phase, from its rank's call to `iter`."""
+    """Draw one bar per worker, split by phase, from its rank's call to `iter`."""
     run = style.one_run(results)
     rows = run.workers[run.workers["epoch"] == epoch]
-    rows = rows[rows["loader"].isin(rows["loader"][:1])].sort_values(["rank", "worker"])[
-        :_MOST_ROWS
-    ]
+    rows = rows[rows["loader"].isin(rows["loader"][:1])].sort_values(["rank", "worker"])[:_MAX_ROWS]
     ax = style.axes(ax, height=max(3.2, 1.8 + 0.4 * len(rows)))
     left = rows["began_s"]
     for phase, name, colour in zip(PHASES, _PHASES, _PHASE_COLOURS, strict=True):
@@ -43,11 +41,11 @@ def timeline(results: Results, ax: Axes | None = None, *, epoch: int = 0) -> Axe
 def samples(
     results: Results, ax: Axes | None = None, *, epoch: int = 0, loader: int | None = None
 ) -> Axes:
-    """Which reader got which sample. The bottom row shows overlap, padding and gaps."""
+    """Draw which reader got which sample. The bottom row shows overlap, padding and gaps."""
     run = style.one_run(results)
     read = run.samples[run.samples["epoch"] == epoch]
     read = read[read["loader"].isin(read["loader"][:1] if loader is None else [loader])]
-    readers = list(read.groupby(["rank", "worker"], dropna=False))[:_MOST_ROWS]
+    readers = list(read.groupby(["rank", "worker"], dropna=False))[:_MAX_ROWS]
     ax = style.axes(ax, height=max(2.9, 2.1 + 0.4 * len(readers)))
     if read.empty:
         style.nothing(ax, f"no sample indices were recorded for epoch {epoch}")
@@ -55,10 +53,8 @@ def samples(
     stride = int(read["stride"].max())
     kept = read.loc[(read["sample_id"] % stride == 0) & (read["sample_id"] >= 0), "sample_id"]
     mine = f"loader == {read['loader'].iloc[0]}"
-    about, passes = (
-        run.table("loaders").query(mine),
-        run.epochs.query(f"{mine} and epoch == {epoch}"),
-    )
+    about = run.table("loaders").query(mine)
+    passes = run.epochs.query(f"{mine} and epoch == {epoch}")
     size = max(int(kept.max()) + 1, int(about["length"].fillna(0).max()))
     if run.summary["dataset"].iloc[0] == "stream":
         size = int(run.summary["samples"].iloc[0])
@@ -74,10 +70,10 @@ def samples(
         ax.broken_barh(spans, (row - 0.38, 0.76), facecolors=colours, lw=0)
 
     names = []
-    for row, ((rank, worker), own) in enumerate(readers):
-        strip(row, kept[kept.index.isin(own.index)], style.OTHERS[3], shaded=True)
+    for row, ((rank, worker), its_rows) in enumerate(readers):
+        strip(row, kept[kept.index.isin(its_rows.index)], style.OTHERS[3], shaded=True)
         names.append(f"rank {rank}" + ("" if pd.isna(worker) else f", worker {worker}"))
-        names[-1] += f": {len(own):,}" if stride == 1 else ""
+        names[-1] += f": {len(its_rows):,}" if stride == 1 else ""
     times = kept.value_counts()
     everything = np.arange(0, size, max(stride, stride * (size // stride // 10**6)))
     kinds = {
@@ -105,9 +101,9 @@ def samples(
 
 
 def gpu_processes(results: Results, ax: Axes | None = None) -> Axes:
-    """Processes per device, as `nvidia-smi` lists them, with their roles and causes."""
+    """Draw processes per device, as `nvidia-smi` lists them, with their roles and causes."""
     run = style.one_run(results)
-    rows = run.gpus.sort_values(["device", "role", "rank", "worker"])[:_MOST_ROWS]
+    rows = run.gpus.sort_values(["device", "role", "rank", "worker"])[:_MAX_ROWS]
     ax = style.axes(ax, height=max(2.6, 1.7 + 0.5 * len(rows)))
     sized = len(rows) > 0 and rows["gpu_mib"].notna().all()
     widths = rows["gpu_mib"] if sized else pd.Series(1.0, rows.index)

@@ -1,5 +1,6 @@
 """One look for every picture: colours, type sizes, and the labels that keep a figure honest."""
 
+import base64
 import io
 import textwrap
 from collections.abc import Callable
@@ -9,12 +10,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from labkit.analysis.results import Results
-from labkit.analysis.tables.columns import MEASURES
-from labkit.analysis.tables.summary import BUSY_NOTE
-from labkit.errors import InvalidValue
+from labkit.lab.results import Results
+from labkit.measure.tables.columns import MEASURES
+from labkit.measure.tables.summary import BUSY_NOTE
 from labkit.plot.alt_text import words
-from labkit.text import counted, nearest
+from labkit.text import check_choice, counted
+from labkit.views import html
+from labkit.views.blocks import Block
 
 # The Okabe-Ito palette, which stays distinct under colour blindness. Blue, vermilion and green
 # belong to the start methods, and mean nothing else.
@@ -50,6 +52,7 @@ NAMES = {
 
 
 def axes(ax: Axes | None, height: float = SIZE[1]) -> Axes:
+    """Return the given Axes, or those of a new figure, in labkit's style."""
     if ax is None:
         from matplotlib import pyplot
 
@@ -61,21 +64,37 @@ def axes(ax: Axes | None, height: float = SIZE[1]) -> Axes:
 
 
 def png(draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE) -> bytes:
-    """A picture drawn on a private Figure. Unlike pyplot, that is safe in a thread."""
-    return described_png(draw, results, size)[0]
+    """Return a picture as PNG. It is drawn on a private Figure, which unlike pyplot is thread-safe."""
+    return _png(_figure(draw, results, size))
 
 
-def described_png(
-    draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE
-) -> tuple[bytes, str]:
-    figure, buffer = Figure(figsize=size, layout="constrained"), io.BytesIO()
+def block(
+    draw: Callable[..., Any], results: Any, size: tuple[float, float] = SIZE, width: int = 0
+) -> Block:
+    """Return a picture with its alt text, as a part of a page. `width` is in pixels."""
+
+    def markup() -> str:
+        figure = _figure(draw, results, size)
+        data = base64.b64encode(_png(figure)).decode()
+        return html.part("picture", data, words(figure), width)
+
+    return Block("", markup)
+
+
+def _figure(draw: Callable[..., Any], results: Any, size: tuple[float, float]) -> Figure:
+    figure = Figure(figsize=size, layout="constrained")
     draw(results, ax=figure.add_subplot())
+    return figure
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=100)
-    return buffer.getvalue(), words(figure)
+    return buffer.getvalue()
 
 
 def plain(text: object) -> str:
-    """Text that matplotlib will not read as mathematics."""
+    """Return text that matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
 
 
@@ -121,8 +140,8 @@ def legend_beside(ax: Axes, **options: Any) -> None:
 
 
 def one_run(results: Results) -> Results:
-    """Pictures of a single run show the last one that was given."""
-    return results[-1] if len(results) else results
+    """Return the last run, which is the one that a picture of a single run shows."""
+    return results[-1:]
 
 
 def process_name(row: Any) -> str:
@@ -133,9 +152,8 @@ def process_name(row: Any) -> str:
 
 
 def measured(results: Results, column: str) -> pd.DataFrame:
-    """The summary's rows that have this figure, and whose figure holds."""
-    if column not in MEASURES:
-        raise InvalidValue(f"There is no figure {column!r}. {nearest(column, MEASURES)}")
+    """Return the summary's rows that have this figure, and whose figure holds."""
+    check_choice("figure", column, MEASURES)
     summary = results.summary
     # A watched script is often stopped on purpose, and its figures hold up to there.
     stopped = summary["command"].notna() & summary["status"].isin(["timeout", "cancelled"])

@@ -11,12 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.ticker import MaxNLocator
 
-from labkit.analysis.labels import describe, number
-from labkit.analysis.results import Results
-from labkit.errors import InvalidValue
 from labkit.experiment import SETTINGS
+from labkit.lab.results import Results
 from labkit.plot import style
-from labkit.text import nearest
+from labkit.text import check_choice
+from labkit.views.labels import describe, number
 
 NUMBERS = [
     n for n, setting in SETTINGS.items() if setting.type in (int, float) and n != "timeout_s"
@@ -34,13 +33,11 @@ _VARIANTS = (
 def memory_per_worker(
     results: Results, ax: Axes | None = None, *, metric: str = "uss", x: str = "num_workers"
 ) -> Axes:
-    """The median worker's memory at the end of the last epoch, against `num_workers`.
+    """Draw the median worker's memory at the end of the last epoch, against `num_workers`.
 
     `metric` is "uss", "pss", "rss" or "private_anon".
     """
-    kinds = ("uss", "pss", "rss", "private_anon")
-    if metric not in kinds:
-        raise InvalidValue(f"metric={metric!r} is not valid. {nearest(metric, kinds)}")
+    check_choice("metric", metric, ("uss", "pss", "rss", "private_anon"))
     return _against(results, ax, x, f"worker_{metric}_mib", "Memory per worker")
 
 
@@ -51,22 +48,16 @@ def startup_time(
     metric: str = "first_batch_s",
     x: str = "num_workers",
 ) -> Axes:
-    """The slowest rank's wait from `iter(loader)`, against `num_workers`.
+    """Draw the slowest rank's wait from `iter(loader)`, against `num_workers`.
 
     `metric="iter_s"` shows the call alone, which can return before the workers are ready.
     """
-    return _against(
-        results,
-        ax,
-        x,
-        metric,
-        "Start-up: "
-        + ("iter(loader) alone" if metric == "iter_s" else "the wait for the first batch"),
-    )
+    what = "iter(loader) alone" if metric == "iter_s" else "the wait for the first batch"
+    return _against(results, ax, x, metric, f"Start-up: {what}")
 
 
 def speed(results: Results, ax: Axes | None = None, *, x: str = "num_workers") -> Axes:
-    """Samples per second against `num_workers`."""
+    """Draw samples per second against `num_workers`."""
     ax = _against(results, ax, x, "samples_per_s", "Speed")
     if ax.containers:
         ax.set_ylim(0, 1.15 * ax.get_ylim()[1])  # Room for the legend.
@@ -74,7 +65,7 @@ def speed(results: Results, ax: Axes | None = None, *, x: str = "num_workers") -
 
 
 def gpu_per_workers(results: Results, ax: Axes | None = None, *, x: str = "num_workers") -> Axes:
-    """GPU memory against `num_workers`, or the number of contexts where memory is unknown."""
+    """Draw GPU memory against `num_workers`, or the number of contexts where memory is unknown."""
     if results.summary["gpu_mib"].notna().any():
         return _against(results, ax, x, "gpu_mib", "GPU memory")
     ax = _against(results, ax, x, "cuda_processes", "Processes on the GPUs")
@@ -83,10 +74,11 @@ def gpu_per_workers(results: Results, ax: Axes | None = None, *, x: str = "num_w
 
 
 def _against(results: Results, ax: Axes | None, x: str, column: str, title: str) -> Axes:
-    if x not in NUMBERS:
-        raise InvalidValue(f"x={x!r} is not valid. {nearest(x, NUMBERS)}")
+    """Draw a summary column against the setting `x`, with a line for each start method."""
+    check_choice("setting for x", x, NUMBERS)
     good = style.measured(results, column)
-    good, ax = good[good[x].notna()], style.axes(ax)
+    good = good[good[x].notna()]
+    ax = style.axes(ax)
     others = _series_keys(results, x)
     named = good.assign(method=_methods(results, good))
     lines = list(named.groupby(["method", *others], dropna=False, sort=False))
@@ -96,17 +88,16 @@ def _against(results: Results, ax: Axes | None, x: str, column: str, title: str)
         name: itertools.cycle([("-", marker, 0), *_VARIANTS])
         for name, (_, marker) in style.METHODS.items()
     }
-    for spot, ((name, *_), rows) in enumerate(lines):
+    for position, ((name, *_), rows) in enumerate(lines):
         spread = rows.astype({column: float}).groupby(x)[column].agg(["min", "median", "max"])
         low, middle, high = spread.to_numpy().T
         dash, marker, shade = next(looks[name])
-        colour = np.array(to_rgb(style.METHODS[str(name)][0]))
-        apart = 0.04 * unit * (spot - (len(lines) - 1) / 2)  # In case they are equal.
+        apart = 0.04 * unit * (position - (len(lines) - 1) / 2)  # In case they are equal.
         ax.errorbar(
             spread.index.astype(float) + apart,
             middle,
             yerr=[middle - low, high - middle],
-            color=to_hex(tuple(colour + abs(shade) * ((shade > 0) - colour))).upper(),
+            color=_shaded(style.METHODS[str(name)][0], shade),
             marker=marker,
             linestyle=dash,
             lw=2.5,
@@ -135,7 +126,15 @@ def _against(results: Results, ax: Axes | None, x: str, column: str, title: str)
     return style.finish(ax, results, title, across, style.NAMES.get(column, column), shows=column)
 
 
+def _shaded(colour: str, shade: float) -> str:
+    """Move a colour toward white (shade 1) or black (shade -1)."""
+    rgb = np.array(to_rgb(colour))
+    target = 1 if shade > 0 else 0
+    return to_hex(tuple(rgb + abs(shade) * (target - rgb))).upper()
+
+
 def _methods(results: Results, rows: pd.DataFrame) -> pd.Series:
+    """Return the start method that each run used, or would have used with workers."""
     used = results.summary["start_method_used"].dropna().unique()
     method = rows["start_method_used"].fillna(rows["start_method"])
     if len(used) == 1:  # A script without workers does not show which method it would use.
@@ -144,7 +143,7 @@ def _methods(results: Results, rows: pd.DataFrame) -> pd.Series:
 
 
 def _series_keys(results: Results, x: str) -> list[str]:
-    """The settings, beside the start method, that set one line apart from another."""
+    """Return the settings, beside the start method, that set one line apart from another."""
     others = [key for key in results.varying() if key not in (x, "start_method")]
     summary = results.summary
     if "source" in others and summary["command"].notna().all():

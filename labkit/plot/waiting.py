@@ -5,27 +5,26 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from labkit.analysis.results import Results
+from labkit.lab.results import Results
 from labkit.plot import style
 
-_WORKING, _WAITING, _READING = style.OTHERS[3], style.OTHERS[0], style.OTHERS[1]
-_MOST_WORKERS = 16
+_WORKING = style.OTHERS[3]
+_WAITING = style.OTHERS[0]
+_READING = style.OTHERS[1]
+_MAX_WORKERS = 16
 
 
 def steps(results: Results, ax: Axes | None = None, *, rank: int = 0, count: int = 24) -> Axes:
-    """A rank's first `count` steps as waiting and working, above what each worker was doing."""
+    """Draw a rank's first `count` steps as waiting and working, above what each worker was doing."""
     run = style.one_run(results)
     spans = run.spans[run.spans["rank"].isin([rank])]
-    judged = run.judged() if len(run) else None
-    spans = spans[
-        spans["loader"].isin(
-            [e.loader for e in judged.evidence.trace.main_epochs] if judged else []
-        )
-    ]
+    main = [epoch.loader for tables in run._runs for epoch in tables.trace.main_epochs]
+    spans = spans[spans["loader"].isin(main)]
     waits = spans[spans["kind"] == "waiting"].sort_values("time_s")[: count + 1]
-    start, end = waits["time_s"].min(), waits["time_s"].max()
+    start = waits["time_s"].min()
+    end = waits["time_s"].max()
     reads = spans[(spans["kind"] == "reading") & (spans["time_s"] + spans["seconds"] > start)]
-    readers = list(reads[reads["time_s"] < end].groupby("worker", dropna=False))[:_MOST_WORKERS]
+    readers = list(reads[reads["time_s"] < end].groupby("worker", dropna=False))[:_MAX_WORKERS]
     ax = style.axes(ax, height=2.4 + 0.34 * max(1, len(readers)))
     if len(waits) < 2:
         style.nothing(ax, "no steps were timed in this run")
@@ -39,9 +38,9 @@ def steps(results: Results, ax: Axes | None = None, *, rank: int = 0, count: int
     strip(-0.3, waits["time_s"][:-1], waits["seconds"][:-1], _WAITING)
     strip(-0.3, given, waits["time_s"].to_numpy()[1:] - given, _WORKING)
     names = [f"rank {rank}, training"]
-    for row, (_, own) in enumerate(readers, 1):
-        strip(row, own["time_s"], own["seconds"], _READING)
-        first = own.iloc[0]
+    for row, (_, its_rows) in enumerate(readers, 1):
+        strip(row, its_rows["time_s"], its_rows["seconds"], _READING)
+        first = its_rows.iloc[0]
         names.append(
             f"worker {first['worker']}" if first["role"] == "worker" else f"rank {rank}, reading"
         )
@@ -54,5 +53,5 @@ def steps(results: Results, ax: Axes | None = None, *, rank: int = 0, count: int
 
 
 def tuning(tuning: Any, ax: Axes | None = None) -> Axes:
-    """What `tune` returned: speed above memory, against workers, with the limit and the choice."""
+    """Draw what `tune` returned: speed above memory, against workers, with the limit and the choice."""
     return tuning.draw(ax)

@@ -1,61 +1,55 @@
-"""Runs inside each measured process and appends what it sees to the run's event log.
+"""Runs inside each measured process, and appends what it sees to the run's event log.
 
-It uses the standard library alone, and must stay valid on the Python of a watched script (3.9 or
-newer). It never imports torch: it waits until the script does.
+It never imports torch: it waits until the script does. It must stay valid on the Python of a watched
+script (3.9 or newer), and needs only the standard library, except for psutil on macOS.
 """
 
 from __future__ import annotations
 
 import gc
 import os
-from types import ModuleType
+from importlib import import_module
 
-# torch imports these too, so they are not the probe's doing.
+# torch imports these too, so the objects that they make are not the probe's doing.
 _STANDARD = (
     "array atexit base64 dataclasses glob hashlib json mmap pickle signal struct threading traceback "
     "typing weakref zlib"
 )
 _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add afterwards.
+# The modules that have an `install` function. Where two wrap one function, the later is outside.
+_PARTS = (
+    "core.process loader.errors loader.register loader.rank loader.lines loader.worker "
+    "core.responder loader.lengths loader.models "
+    "detectors.cuda detectors.deaths detectors.growth detectors.inheritance detectors.staleness"
+)
+_TUNING_PARTS = "tuning.files tuning.flags tuning.observer tuning.trials"
 
 
 def install() -> None:
     """Start watching this process, if it belongs to a run."""
-    if not os.path.isdir(os.environ.get("LABKIT_SCRATCH", "")):
-        return  # There is no run, or this process was started by one that outlived it.
     for name in _STANDARD.split():
-        __import__(name)
-    enabled, before = gc.isenabled(), gc.get_count()[0]
+        import_module(name)
+    collects = gc.isenabled()
+    objects_before = gc.get_count()[0]
     gc.disable()
     try:
-        from . import (
-            cuda,
-            deaths,
-            errors,
-            growth,
-            lengths,
-            lines,
-            loader,
-            log,
-            models,
-            own_memory,
-            process,
-            register,
-            sentinel,
-            worker,
-        )
-
-        parts: tuple[ModuleType, ...] = (process, errors, register, loader, lines, worker, cuda)
-        parts += (sentinel, deaths, growth, lengths, models)
-        if log.TUNING:
-            from . import tuning
-
-            parts += (tuning,)
-        for part in (*parts, own_memory):
-            part.install()
+        for name in _parts():
+            import_module(f"{__name__}.{name}").install()
     finally:
-        _postpone_collection(gc.get_count()[0] - before + _LATER_OBJECTS)
-        if enabled:
+        _postpone_collection(gc.get_count()[0] - objects_before + _LATER_OBJECTS)
+        if collects:
             gc.enable()
+
+
+def _parts() -> list[str]:
+    """Return the modules to install. There are none in a process that has outlived its run."""
+    from . import channels  # Only now, so that its objects count as the probe's.
+
+    if not os.path.isdir(os.environ.get(channels.SCRATCH_FOLDER, "")):
+        return []
+    if os.environ.get(channels.COPIES_FOLDER):
+        return _PARTS.split() + _TUNING_PARTS.split()
+    return _PARTS.split()
 
 
 def _postpone_collection(objects: int) -> None:

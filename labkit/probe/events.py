@@ -7,11 +7,11 @@ default, which is what older runs get. Times are seconds since 1970.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 
 KINDS: dict[str, type[Event]] = {}
 STORED_AS = {"fingerprints": "prints", "large_objects": "holders"}
-PEEK_BATCHES = 2  # A look at one batch takes two where a framework reads ahead.
+PEEK_BATCHES = 2  # A peek at one batch takes two where a framework reads ahead.
 # What an error's message was recognised as, and what its process was doing.
 Cause = Literal[
     "main-guard",
@@ -38,6 +38,20 @@ Blindness = Literal[
 During = Literal["uncaught", "iter", "next", "starting", "pickling", "sending", "exiting"]
 
 
+class Place(NamedTuple):
+    """A line of code. An event stores it as text, such as "train.py:12"."""
+
+    file: str
+    line: int
+    function: str = ""
+    module: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Place:
+        file, _, line = text.rpartition(":")
+        return cls(file, int(line))
+
+
 @dataclass
 class Event:
     NAME: ClassVar[str]
@@ -46,10 +60,11 @@ class Event:
 
     def __init_subclass__(cls, name: str = "") -> None:
         if name:
-            cls.NAME, KINDS[name] = name, cls
+            cls.NAME = name
+            KINDS[name] = cls
 
     def record(self, pid: int, t: float) -> dict[str, Any]:
-        """As it is stored. A field whose default is None is left out while it has no value."""
+        """Return the event as it is stored, without the optional fields that have no value."""
         known = {
             STORED_AS.get(name, name): value
             for name, value in vars(self).items()
@@ -100,13 +115,6 @@ class EnteredJoin(Event, name="join"):
 
 class BecameProducer(Event, name="producer"):
     """The process loads batches for an experiment's ranks."""
-
-
-@dataclass
-class OwnMemory(Event, name="own_memory"):
-    """A worker's USS as it ended, on macOS. Only saved runs have it."""
-
-    uss_mib: float
 
 
 @dataclass
@@ -315,7 +323,11 @@ class FirstFetch(Event, name="fetched"):
     began: float
 
 
-Line = tuple[str, str, str, float]  # A place, its function, what that called, and the seconds.
+class Line(NamedTuple):
+    place: str
+    function: str
+    calls: str
+    seconds: float
 
 
 @dataclass
@@ -376,8 +388,25 @@ class ReadsConnection(Event, name="reads_connection"):
 
 # Hangs, deaths and growth.
 
-Frame = tuple[str, str, bool]  # A place, its function, and whether that is the user's code.
-Reading = tuple[float, int, float, bool]  # The time, batches so far, MiB, and whether it trains.
+
+class Frame(NamedTuple):
+    place: str
+    function: str
+    is_users: bool
+
+    @property
+    def is_fetch(self) -> bool:
+        """Whether it is in torch's code that reads a batch."""
+        return "torch/utils/data/_utils/fetch.py" in self.place.replace("\\", "/")
+
+
+class Reading(NamedTuple):
+    """A process's memory after so many batches."""
+
+    t: float
+    batches: int
+    mib: float
+    trains: bool
 
 
 class Batch(TypedDict):
@@ -455,78 +484,6 @@ class Growth(Event, name="growth"):
     freed_mib: float | None = None  # What glibc's heap keeps of memory that was given back to it.
 
 
-# Tuning. These events are never saved.
-
-
-class Step(TypedDict):
-    """What a script does after each `burst` of batches. Most take one at a time."""
-
-    burst: int
-    wall_s: float
-    cpu_s: float
-    crowded_s: float | None  # Its time beside busy threads, if it computes on several of its own.
-
-
-class Flag(TypedDict):
-    """An option of the script's argparse parser."""
-
-    names: list[str]
-    dest: str
-    value: int
-    from_end: int  # It may be given before this many of the command's last words.
-
-
-@dataclass
-class Seen(Event, name="seen"):
-    """A rank has begun to read a loader. The key is the same on every rank."""
-
-    key: str
-    where: str
-    wanted: bool
-
-
-@dataclass
-class Held(Event, name="held"):
-    """A rank waits inside `next`, and describes its loader."""
-
-    round: int
-    key: str
-    lines: list[str]  # The user's lines that built it, innermost first.
-    folder: str
-    arguments: list[str]
-    flags: list[Flag]
-    hydra: bool
-    settings: dict[str, Any]
-    without_workers: dict[str, Any]  # What else must change for `num_workers=0`.
-    start_method: str
-    guarded: bool  # A spawned worker would not run the training again.
-    sets_up_workers: bool
-    on_gpu: bool
-    trains: bool
-    step: Step | None
-    period_s: float
-    digests: list[str | None]  # Of its first batches.
-    changed: list[str]  # Parts of the dataset that have changed since `iter`, or will.
-    closable: list[str]  # Its compiled objects that can be closed, and so are handles.
-    uneven_stream: str | None  # Why a stream's epoch depends on the number of workers.
-    plainly_split: bool  # A stream's own code deals out a whole, and has no quota for a worker.
-
-
-@dataclass
-class TrialEnded(Event, name="trial_ended"):
-    number: int
-    began: float
-    digests: list[str | None]
-    length: int | None = None  # The batches of an epoch.
-    failure: str | None = None
-
-
-@dataclass
-class AskedWorkerInfo(Event, name="asked_worker_info"):
-    attribute: str
-    by_library: bool
-
-
 # CUDA.
 
 
@@ -537,6 +494,10 @@ class CudaCall(Event, name="cuda"):
     importing: bool
     failed: bool
     fatal: bool | None = None  # Nothing in this process caught its error.
+
+
+class CudaRefused(Event, name="cuda_refused"):
+    """CUDA refused a forked worker. Only `records.upgrade` writes it."""
 
 
 @dataclass

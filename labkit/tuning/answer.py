@@ -11,21 +11,22 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 
-from labkit.analysis.findings.bottleneck import slow_lines
-from labkit.analysis.findings.evidence import grouped
-from labkit.analysis.labels import duration, number
-from labkit.analysis.results import Results
-from labkit.api import watch
-from labkit.probe import own_job
-from labkit.text import counted, listed
+from labkit.diagnose import watch
+from labkit.diagnose.findings import grouped
+from labkit.diagnose.findings.bottleneck import slow_lines
+from labkit.lab.results import Results
+from labkit.plot import style
+from labkit.probe.core import own_job
+from labkit.text import counted, in_mib, listed
 from labkit.tuning import picture, safety, terms
 from labkit.tuning.search import CLOSE, WORTH_A_CHANGE, Search
 from labkit.tuning.trial import Settings
-from labkit.views import html
+from labkit.views.blocks import Block, Shown, block, folded, small_print, table
+from labkit.views.labels import duration, number
 
 
 @dataclass(repr=False)
-class Tuning:
+class Tuning(Shown):
     search: Search
     given: list[str] | str | None
     """The user's command, as they gave it."""
@@ -45,7 +46,8 @@ class Tuning:
         """The user's command with the answer in it, if that is where the settings come from."""
         if self.given is None:
             return None
-        held, answer = self.search.held, self._arguments(self.search.choice())
+        held = self.search.held
+        answer = self._arguments(self.search.choice())
         changes = {name: v for name, v in answer.items() if v != held.settings.get(name, ...)}
         words = watch.split(self.given) if isinstance(self.given, str) else self.given
         changed = terms.command_with(words, held, changes)
@@ -54,12 +56,12 @@ class Tuning:
     @property
     def gain(self) -> float:
         """Samples per second with the answer, over those with today's settings."""
-        return self.rate(self.search.choice()) / self.rate(self.search.today)
+        return self.rate(self.search.choice()) / self.rate(self.search.baseline)
 
     @property
     def gain_range(self) -> tuple[float, float]:
         """As wide as the repeats of the two trials disagree, and at least 3% each way."""
-        pair = {self.search.choice(), self.search.today}
+        pair = {self.search.choice(), self.search.baseline}
         spread = max(1 - CLOSE, math.hypot(*map(self._spread, pair))) if len(pair) == 2 else 0
         return self.gain / (1 + spread), self.gain * (1 + spread)
 
@@ -72,23 +74,22 @@ class Tuning:
     @property
     def further(self) -> pd.DataFrame:
         """What gains more than the answer, but needs a change or a check first."""
-        search, rows = self.search, []
-        needs = {one: set(search.conditions(one)) for one in search.usable()}
-        for alike in grouped(filter(needs.get, needs), lambda one: frozenset(needs[one])):
+        search = self.search
+        rows = []
+        needs = {option: set(search.conditions(option)) for option in search.usable()}
+        for alike in grouped(filter(needs.get, needs), lambda option: frozenset(needs[option])):
             settings = search.cheapest(alike)
-            easier = [self.rate(one) for one in needs if needs[one] < needs[settings]]
+            easier = [self.rate(option) for option in needs if needs[option] < needs[settings]]
             if self.rate(settings) > WORTH_A_CHANGE * max(easier, default=0):
-                gain = self.rate(settings) / self.rate(search.today)
+                gain = self.rate(settings) / self.rate(search.baseline)
                 rows.append(
                     (self._arguments(settings), gain, " ".join(search.conditions(settings)))
                 )
         if not search.can_fork and safety.MAIN_GUARD in search.conditions(Settings(1)):
             condition = safety.MAIN_GUARD.partition(" This was")[0] + " Then tune again."
             rows.append(({"num_workers": 1}, math.nan, condition))
-        table = pd.DataFrame(rows, columns=["settings", "gain", "condition"]).astype(
-            {"gain": float}
-        )
-        return table.sort_values("gain", ascending=False, ignore_index=True)
+        frame = pd.DataFrame(rows, columns=["settings", "gain", "condition"])
+        return frame.astype({"gain": float}).sort_values("gain", ascending=False, ignore_index=True)
 
     @property
     def results(self) -> Results:
@@ -109,7 +110,8 @@ class Tuning:
 
     def _arguments(self, settings: Settings) -> dict[str, Any]:
         """Return settings as a DataLoader takes them. A default is left out, unless today's differs."""
-        held, usual = self.search.held, Settings._field_defaults
+        held = self.search.held
+        usual = Settings._field_defaults
         found = {k: v for k, v in settings._asdict().items() if k in held.settings}
         found = {k: v for k, v in found.items() if {v, held.settings[k]} != {usual.get(k)}}
         if settings.start_method and safety.FORK in self.search.conditions(settings):
@@ -120,65 +122,60 @@ class Tuning:
                 found["prefetch_factor"] = None
         return found
 
-    def __repr__(self) -> str:
-        return self.text(show_command=True)
-
-    def text(self, show_command: bool) -> str:
-        table = self._table().to_string(index=False)
-        parts = [self._answer(show_command), " ".join(self._evidence()), *self._further(), table]
-        return "\n\n".join([*parts, "\n".join(self._remarks())])
-
-    def _repr_html_(self) -> str:
-        return html.render(
-            "tuning",
-            answer=self._answer(show_command=True),
-            evidence=" ".join(self._evidence()),
-            further=list(self._further()),
-            table=self._table(),
-            remarks=list(self._remarks()),
-            pictures=[html.picture(Tuning.draw, self)],
-        )
+    def _blocks(self, show_command: bool = True) -> Iterator[Block]:
+        yield block("heading", self._answer(show_command), "good")
+        yield block("notice", " ".join(self._evidence()), "good")
+        for text in self._further():
+            yield block("notice", text, "note")
+        yield style.block(Tuning.draw, self)
+        yield folded("The trials", [table(self._table(), index=False)])
+        yield small_print(list(self._remarks()), "quiet")
 
     def _answer(self, show_command: bool) -> str:
-        search, command = self.search, self.command
-        choice, where = search.choice(), "".join(search.held.lines[:1])
+        """Return the first line: what to run, set or keep."""
+        search = self.search
+        command = self.command
+        choice = search.choice()
+        where = "".join(search.held.lines[:1])
         lead = f"Best so far ({self.unfinished}). " if self.unfinished else ""
-        if choice == search.today:
+        if choice == search.baseline:
             unless = ", unless you make a change from below" if len(self.further) else ""
             return f"{lead}Keep what you have{unless}: `{choice}`."
         if command and show_command:
             return f"{lead}Run: `{command if isinstance(command, str) else watch.join(command)}`"
         if choice != search.choice(pasted=True):
             return f"{lead}Set `{search.computed_from}` to {choice.num_workers}, where it gets its value."
-        loader = (
-            f"the DataLoader at {where}"
-            if where and not own_job.is_place(where)
-            else "the DataLoader"
-        )
-        return f"{lead}Give {loader} these settings: `{_written(self.best)}`"
+        at = f" at {where}" if where and not own_job.is_place(where) else ""
+        return f"{lead}Give the DataLoader{at} these settings: `{_written(self.best)}`"
 
     def _evidence(self) -> Iterator[str]:
-        search, (low, high) = self.search, self.gain_range
-        choice, today = search.choice(), search.today
-        if choice == today:
-            yield f"It gave {self.rate(today):,.0f} samples a second."
+        """Yield sentences on the gain, the memory, and what still limits the speed."""
+        search = self.search
+        low, high = self.gain_range
+        choice = search.choice()
+        baseline = search.baseline
+        if choice == baseline:
+            yield f"It gave {self.rate(baseline):,.0f} samples a second."
         else:
             yield (
                 f"That is {self.gain:.2f} times today's speed (likely {low:.2f} to {high:.2f}): "
-                f"{self.rate(choice):,.0f} samples a second against {self.rate(today):,.0f}, "
+                f"{self.rate(choice):,.0f} samples a second against {self.rate(baseline):,.0f}, "
                 "measured with an imitated step."
             )
             yield from search.conditions(choice, pasted=True)
         if memory := search.memory_mib(choice):
-            change = f", against {search.memory_mib(today):,.0f} today" if choice != today else ""
+            change = (
+                f", against {search.memory_mib(baseline):,.0f} today" if choice != baseline else ""
+            )
             over = (
                 "Nothing that was tried fits the limit of"
                 if memory > search.limit_mib
                 else "The limit is"
             )
-            yield f"With full queues the job takes {memory:,.0f} MiB{change}."
-            yield f"{over} {search.limit_mib:,.0f} MiB ({self.limit})."
-        trial, waiting = search.latest(choice), 1 - self.rate(choice) / self.ceiling
+            yield f"With full queues the job takes {in_mib(memory)}{change}."
+            yield f"{over} {in_mib(search.limit_mib)} ({self.limit})."
+        trial = search.latest(choice)
+        waiting = 1 - self.rate(choice) / self.ceiling
         if waiting > 0.15 and search.step_s > 0.001 and not self.unfinished:
             yield f"Training still loses {waiting:.0%} of its time to the loader."
             if search.cores_are_full(trial):
@@ -186,6 +183,7 @@ class Tuning:
             yield slow_lines(trial.lines)
 
     def _further(self) -> Iterator[str]:
+        """Yield a paragraph for each setting that gains more, with its condition."""
         for settings, gain, condition in self.further.itertuples(index=False):
             speed = (
                 "could not be measured"
@@ -195,31 +193,37 @@ class Tuning:
             yield f"`{_written(settings)}` {speed}, but has a condition. {condition}"
 
     def _table(self) -> pd.DataFrame:
-        search, rows = self.search, []
+        """Return the trials as a table of text."""
+        search = self.search
+        rows: list[tuple[Any, ...]] = []
         for trial in search.trials:
             roles = {
-                "today": trial.settings == search.today,
+                "today": trial.settings == search.baseline,
                 "chosen": trial.settings == search.choice(),
                 "has a condition": bool(search.conditions(trial.settings)),
                 "over the limit": (trial.memory_mib or 0) > search.limit_mib,
             }
             role = ", ".join(name for name, holds in roles.items() if holds)
             name = f"{trial.settings} (again)" if trial.confirms else str(trial.settings)
-            figures = (
-                (None, None, "failed") if trial.failure else (trial.rate, trial.memory_mib, role)
-            )
-            rows.append((name, *figures))
-        return pd.DataFrame(rows, columns=["settings", "samples/s", "MiB", ""], dtype=object).map(
-            number
-        )
+            if trial.failure:
+                rows.append((name, None, None, "failed"))
+            else:
+                rows.append((name, trial.rate, trial.memory_mib, role))
+        frame = pd.DataFrame(rows, columns=["settings", "samples/s", "MiB", ""], dtype=object)
+        return frame.map(number)
 
     def _remarks(self) -> Iterator[str]:
-        search, held = self.search, self.search.held
-        choice, first = search.choice(), search.trials[0]
-        yield from (f"With {one.settings}: {one.failure}" for one in search.trials if one.failure)
+        """Yield what else a reader should know, such as failed trials and new files."""
+        search = self.search
+        held = search.held
+        choice = search.choice()
+        first = search.trials[0]
+        yield from (
+            f"With {trial.settings}: {trial.failure}" for trial in search.trials if trial.failure
+        )
         if self.new_files:
             yield new_files_text(self.new_files)
-        if choice.num_workers != search.today.num_workers:
+        if choice.num_workers != search.baseline.num_workers:
             order = " A stream is shared out by worker, so its order changes too."
             text = "Workers are seeded by their number, so the dataset's random draws will change."
             yield text + (order if first.loaders[0].stream else "")

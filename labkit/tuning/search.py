@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from labkit.probe import events
+from labkit.probe.tuning import messages
 from labkit.tuning import safety
 from labkit.tuning.trial import Settings, Trial
 
 CLOSE = 0.97  # A speed within this of the fastest is as good.
 WORTH_A_CHANGE = 1.05  # A setting with a condition must gain this much.
-MAX_TRIALS, MAX_REPEATS, MAX_WORKERS, MAX_PREFETCH = 14, 6, 64, 16
+MAX_TRIALS = 14
+MAX_REPEATS = 6
+MAX_WORKERS = 64
+MAX_PREFETCH = 16
 SLOW_START_S = 5  # Where workers take this long to start, a trial must promise more.
 FORK_S = 0.02  # Starting one forked worker, until a trial says better.
 LONG_EPOCH = 10**6  # The batches of an epoch whose length is unknown.
@@ -25,8 +28,8 @@ class Plan(NamedTuple):
 
 @dataclass
 class Search:
-    held: events.Held
-    step: events.Step
+    held: messages.Held
+    step: messages.Step
     cores: int
     limit_mib: float
     shared_mib: float | None
@@ -40,7 +43,7 @@ class Search:
     hazards: list[safety.Hazard] = field(default_factory=list)
 
     @property
-    def today(self) -> Settings:
+    def baseline(self) -> Settings:
         return Settings(**self.held.settings).plain()
 
     @property
@@ -54,9 +57,9 @@ class Search:
 
     def conditions(self, settings: Settings, pasted: bool = False) -> list[str]:
         """Return what the user must change or check first. `pasted` is into the DataLoader itself."""
-        unmet = [one for one in self.hazards if pasted or not one.met_by_the_answer]
-        found = [one.condition for one in unmet if settings.num_workers not in one.safe]
-        if settings.persistent_workers and not self.today.persistent_workers:
+        unmet = [hazard for hazard in self.hazards if pasted or not hazard.met_by_the_answer]
+        found = [hazard.condition for hazard in unmet if settings.num_workers not in hazard.safe]
+        if settings.persistent_workers and not self.baseline.persistent_workers:
             found.append(safety.PERSISTENT)
         if settings.start_method and safety.MAIN_GUARD not in found:
             found.append(safety.FORK)
@@ -75,29 +78,32 @@ class Search:
     def usable(self) -> list[Settings]:
         """Return what never failed, and fits. If nothing fits, return what takes least."""
         tried = dict.fromkeys(trial.settings for trial in self.trials)
-        sound = [one for one in tried if not any(trial.failure for trial in self.of(one))]
-        fitting = [one for one in sound if self.memory_mib(one) <= self.limit_mib]
+        sound = [option for option in tried if not any(trial.failure for trial in self.of(option))]
+        fitting = [option for option in sound if self.memory_mib(option) <= self.limit_mib]
         return fitting or sorted(sound, key=self.memory_mib)[:1]
 
     def cheapest(self, candidates: list[Settings]) -> Settings:
         fastest = max(map(self.rate, candidates), default=0)
         return min(
-            (one for one in candidates if self.rate(one) >= CLOSE * fastest), default=self.today
+            (option for option in candidates if self.rate(option) >= CLOSE * fastest),
+            default=self.baseline,
         )
 
     def choice(self, pasted: bool = False) -> Settings:
-        return self.cheapest([one for one in self.usable() if not self.conditions(one, pasted)])
+        return self.cheapest(
+            [option for option in self.usable() if not self.conditions(option, pasted)]
+        )
 
     def latest(self, settings: Settings) -> Trial:
         return [trial for trial in self.of(settings) if not trial.failure][-1]
 
     def plans(self) -> Iterator[Plan]:
         """Yield each trial once the one before it has been added."""
-        yield Plan(self.today, "today's")
+        yield Plan(self.baseline, "today's")
         if not self.usable():
             return
-        unguarded = any(one.condition == safety.MAIN_GUARD for one in self.hazards)
-        base = self.today._replace(start_method="fork" if unguarded else "")
+        unguarded = any(hazard.condition == safety.MAIN_GUARD for hazard in self.hazards)
+        base = self.baseline._replace(start_method="fork" if unguarded else "")
         if self.can_fork or not unguarded:
             yield from self._explore(base, lambda _: True)
         for _ in range(3):  # Counting or repeating a choice can show that it is not safe.
@@ -112,7 +118,11 @@ class Search:
     def _explore(self, base: Settings, allowed: Callable[[Settings], bool]) -> Iterator[Plan]:
         while len(self.trials) < MAX_TRIALS:
             ideas = (idea.plain() for idea in self._ideas(base, allowed))
-            new = (one for one in ideas if not self.of(one) and allowed(one) and self._may_try(one))
+            new = (
+                option
+                for option in ideas
+                if not self.of(option) and allowed(option) and self._may_try(option)
+            )
             if (idea := next(new, None)) is None:
                 return
             yield Plan(idea)
@@ -122,7 +132,8 @@ class Search:
         if not (usable := list(filter(allowed, self.usable()))):
             return
         choice = self.cheapest(usable)
-        trial, workers = self.latest(choice), choice.num_workers
+        trial = self.latest(choice)
+        workers = choice.num_workers
         like = choice if workers else base._replace(pin_memory=choice.pin_memory)
         yield from self._modelled(trial, like, allowed)
         if self.held.on_gpu:
@@ -143,7 +154,7 @@ class Search:
             elif wait_s > 0.005 and not self.computed_from:  # Taking a batch can take this long.
                 yield choice._replace(prefetch_factor=min(MAX_PREFETCH, 2 * choice.prefetch_factor))
                 yield choice._replace(num_workers=math.ceil(1.5 * workers))
-        fewer = max((one for one in usable if one.num_workers < workers), default=None)
+        fewer = max((option for option in usable if option.num_workers < workers), default=None)
         middle = ((fewer.num_workers if fewer else 0) + workers + 1) // 2
         crowded = fewer is None or trial.read_s > 1.25 * self.latest(fewer).read_s
         if (crowded or self.cores_are_full(trial)) and middle <= 0.85 * workers:
@@ -155,22 +166,23 @@ class Search:
         """Yield the fewest workers that the model expects to be quickest, and none if that is close."""
         options = []
         for workers in range(1, min(MAX_WORKERS, known.length or MAX_WORKERS) + 1):
-            depths = (
-                like._replace(num_workers=workers, prefetch_factor=n)
-                for n in (like.prefetch_factor, 1)
-            )
-            options += [one for one in depths if allowed(one) and self._may_try(one)][:1]
-        times = {one: self.epoch_s(known, one) for one in options}
+            for depth in (like.prefetch_factor, 1):
+                option = like._replace(num_workers=workers, prefetch_factor=depth)
+                if allowed(option) and self._may_try(option):
+                    options.append(option)
+                    break
+        times = {option: self.epoch_s(known, option) for option in options}
         quickest = min(times.values(), default=0)
         alone_s = self.epoch_s(known, Settings(0))
         if quickest < alone_s / CLOSE:
-            yield from [one for one in options if 0.98 * times[one] <= quickest][:1]
+            yield from [option for option in options if 0.98 * times[option] <= quickest][:1]
         if alone_s < self.epoch_s(known, known.settings, measured=True) / 0.9:
             yield like._replace(num_workers=0)
 
     def epoch_s(self, known: Trial, settings: Settings, measured: bool = False) -> float:
         """Return the model's time for an epoch: that of the steps, of the reading or of the cores."""
-        length, workers = known.length or LONG_EPOCH, settings.num_workers
+        length = known.length or LONG_EPOCH
+        workers = settings.num_workers
         if measured:
             return length * known.period_s * (known.measures.samples_per_s or 0) / known.rate
         if not workers:
@@ -185,6 +197,7 @@ class Search:
         return self._start_s(settings) + max(known.read_s + length * least_s, reading_s)
 
     def _start_s(self, settings: Settings) -> float:
+        """Return the time that starting these workers is expected to take, by the nearest trial."""
         started = [t for t in self.trials if t.settings.num_workers and not t.failure]
         started = [t for t in started if t.settings.start_method == settings.start_method]
         if settings.persistent_workers:
@@ -193,20 +206,21 @@ class Search:
             return FORK_S * settings.num_workers
         near = min(started, key=lambda t: abs(t.settings.num_workers - settings.num_workers))
         turns = [
-            max(1, one.num_workers * near.ranks / self.cores) for one in (settings, near.settings)
+            max(1, option.num_workers * near.ranks / self.cores)
+            for option in (settings, near.settings)
         ]
         return near.start_s * turns[0] / turns[1]
 
     def _has_failed(self, settings: Settings) -> bool:
         """Return whether a trial with as many workers or fewer, started alike, has failed."""
         failed = [trial.settings for trial in self.trials if trial.failure]
-        alike = [one for one in failed if one.start_method == settings.start_method]
-        return any(0 < one.num_workers <= settings.num_workers for one in alike)
+        alike = [option for option in failed if option.start_method == settings.start_method]
+        return any(0 < option.num_workers <= settings.num_workers for option in alike)
 
     def _may_try(self, settings: Settings) -> bool:
         """Return whether settings may fit, by the nearest trial. Nothing above a failure is tried."""
         if not settings.num_workers:  # The rank would not call worker_init_fn.
-            return not (self.held.sets_up_workers and self.today.num_workers)
+            return not (self.held.sets_up_workers and self.baseline.num_workers)
         if self._has_failed(settings):
             return False
         known = [trial for trial in self.trials if trial.memory_mib and not trial.failure]
@@ -221,13 +235,8 @@ class Search:
                 abs(t.settings.num_workers - settings.num_workers),
             ),
         )
-        more = near.ranks * (settings.num_workers - near.settings.num_workers)
-        queued = near.queues_mib(settings)
-        rest = (near.memory_mib or 0) - near.queues_mib(near.settings)
-        each_mib = near.measures.worker_private_anon_mib or near.measures.worker_uss_mib or 0
-        return rest + more * each_mib + queued <= self.limit_mib and queued <= (
-            self.shared_mib or math.inf
-        )
+        queues_fit = near.queues_mib(settings) <= (self.shared_mib or math.inf)
+        return queues_fit and near.predicted_mib(settings) <= self.limit_mib
 
     def _cpu_s(self, trial: Trial) -> float:
         """Return the CPU time that one batch for each rank takes, reading and step together."""
@@ -242,9 +251,9 @@ class Search:
         fastest = self.cheapest(self.usable())
         if safety.UNPROVEN in self.conditions(fastest):
             choice = fastest
-        if not self.trials[0].loaders[0].stream or self.computed_from or choice == self.today:
+        if not self.trials[0].loaders[0].stream or self.computed_from or choice == self.baseline:
             return
-        for settings in (choice, self.today):
+        for settings in (choice, self.baseline):
             if not safety.epoch_samples(self.trials + self.counts, settings.num_workers):
                 if any(not trial.whole_epochs for trial in self.counts):
                     return
@@ -254,24 +263,31 @@ class Search:
         """Measure the choice again beside today's, since its first trial may have been lucky."""
         while (rival := self._rival()) is not None:
             again = [trial.settings for trial in self.trials if trial.confirms]
-            rates = [[t.rate for t in self.of(one) if not t.failure] for one in (rival, self.today)]
+            rates = [
+                [t.rate for t in self.of(option) if not t.failure]
+                for option in (rival, self.baseline)
+            ]
             # Both go twice if the machine's pace has changed, or if the cores set it.
-            unsteady = any(min(own) < 0.88 * max(own) for own in rates)
+            unsteady = any(min(repeats) < 0.88 * max(repeats) for repeats in rates)
             trial = self.latest(rival)
             quick = trial.run.meta["wall_s"] < SLOW_START_S
             twice = quick and (unsteady or self.cores_are_full(trial))
-            due = min((rival, self.today), key=again.count)
+            due = min((rival, self.baseline), key=again.count)
             if again.count(due) >= (2 if twice else 1) or len(again) >= MAX_REPEATS:
                 return
             yield Plan(due, "measuring again")
 
     def _rival(self) -> Settings | None:
         """Return the choice, or if that is today's, what lost narrowly where the cores set the pace."""
-        if self.choice() != self.today:
+        if self.choice() != self.baseline:
             return self.choice()
-        others = [one for one in self.usable() if one != self.today and not self.conditions(one)]
-        close = [one for one in others if self.rate(one) > 0.75 * self.rate(self.today)]
-        noisy = [one for one in close if self.cores_are_full(self.latest(one))]
+        others = [
+            option
+            for option in self.usable()
+            if option != self.baseline and not self.conditions(option)
+        ]
+        close = [option for option in others if self.rate(option) > 0.75 * self.rate(self.baseline)]
+        noisy = [option for option in close if self.cores_are_full(self.latest(option))]
         return max(noisy, key=self.rate, default=None)
 
     def _cheaper_starts(self, base: Settings) -> Iterator[Plan]:
@@ -280,17 +296,14 @@ class Search:
         variants = [] if base.persistent_workers else [base._replace(persistent_workers=True)]
         if self.can_fork and self.held.start_method != "fork" and not base.start_method:
             variants.append(base._replace(start_method="fork"))
-        for like in variants if self.can_fork or not base.start_method else ():
-            restarting = like._replace(
-                persistent_workers=base.persistent_workers, start_method=base.start_method
-            )
-            for idea in list(self._modelled(known, like, lambda _: True))[:1]:
-                usual = restarting._replace(num_workers=idea.num_workers)
-                time_s = WORTH_A_CHANGE * self.epoch_s(known, idea)
-                pays = time_s < self.epoch_s(known, usual) or self._has_failed(usual)
-                if (
-                    idea.num_workers
-                    and pays
-                    and time_s < self.epoch_s(known, known.settings, measured=True)
-                ):
-                    yield Plan(idea)
+        if base.start_method and not self.can_fork:
+            return
+        for like in variants:
+            idea = next(self._modelled(known, like, lambda _: True), None)
+            if idea is None or not idea.num_workers:
+                continue
+            usual = base._replace(num_workers=idea.num_workers)
+            time_s = WORTH_A_CHANGE * self.epoch_s(known, idea)
+            pays = time_s < self.epoch_s(known, usual) or self._has_failed(usual)
+            if pays and time_s < self.epoch_s(known, known.settings, measured=True):
+                yield Plan(idea)

@@ -8,15 +8,15 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from labkit import host
-from labkit.host import machine
-from labkit.host.files import write_text
-from labkit.host.tree import GONE
-from labkit.launch import limits
-from labkit.launch.recorder import Recorder
-from labkit.probe import events
-from labkit.probe.tuning.orders import ORDERS
-from labkit.records.run import typed
+from labkit.measure import host
+from labkit.measure.host import machine
+from labkit.measure.host.files import write_text
+from labkit.measure.host.tree import GONE
+from labkit.measure.launch.recorder import Recorder
+from labkit.measure.records.run import total, typed
+from labkit.probe import channels, events
+from labkit.probe.tuning import messages
+from labkit.text import in_mib
 from labkit.tuning import terms
 from labkit.tuning.search import Plan, Search
 from labkit.tuning.trial import Trial, cut_out
@@ -46,16 +46,18 @@ class Session:
     """The job's events about tuning."""
 
     def __post_init__(self) -> None:
-        self._work, self._read, self._stopping = self._tune(), 0, False
+        self._work = self._tune()
+        self._read = 0
+        self._stopping = False
         self._order: dict[str, Any] = {"round": 0, "number": 0}
 
     def steer(self, recorder: Recorder) -> bool:
         """Do what can be done now, and return whether the job is to be ended."""
         self.recorder = recorder
         kinds = (
-            events.Seen,
-            events.Held,
-            events.TrialEnded,
+            messages.Seen,
+            messages.Held,
+            messages.TrialEnded,
             events.OwnIterator,
             events.JoinedGroup,
         )
@@ -64,7 +66,9 @@ class Session:
                 self.seen.append(typed(record, kind, recorder.run.id))
         self._read = len(recorder.run.events)
         if not self._stopping and (why := self._why_stop()):
-            self._work, self.unfinished, self._stopping = self._stop(), why, True
+            self._work = self._stop()
+            self.unfinished = why
+            self._stopping = True
         try:
             next(self._work)
         except StopIteration:
@@ -82,10 +86,13 @@ class Session:
         return self.recorder.run.meta.get("incomplete")
 
     def _send(self, **order: Any) -> Waiting:
+        """Change these parts of the order that the ranks read."""
         self._order |= order
         while True:
             with contextlib.suppress(OSError):  # Windows refuses while a rank reads the file.
-                return write_text(self.recorder.scratch / ORDERS, json.dumps(self._order))
+                return write_text(
+                    self.recorder.scratch / channels.TRIAL_ORDERS, json.dumps(self._order)
+                )
             yield
 
     def _stop(self) -> Waiting:
@@ -94,31 +101,34 @@ class Session:
         if "incomplete" in self.recorder.run.meta:
             return
         yield from self._send(stop=True)
-        readers = {seen.pid for seen in self.all(events.Seen) if seen.wanted}
+        readers = {seen.pid for seen in self.all(messages.Seen) if seen.wanted}
         while time.time() < until:
             idle = self._ends() if self.search else readers <= self._held().keys()
             if idle:
                 return
             yield
 
-    def _held(self) -> dict[int, events.Held]:
-        return {one.pid: one for one in self.all(events.Held) if one.round == self._order["round"]}
+    def _held(self) -> dict[int, messages.Held]:
+        return {
+            rank.pid: rank for rank in self.all(messages.Held) if rank.round == self._order["round"]
+        }
 
-    def _ends(self) -> list[events.TrialEnded]:
+    def _ends(self) -> list[messages.TrialEnded]:
         """Return each rank's end of the present trial, once all have come."""
-        ends = [end for end in self.all(events.TrialEnded) if end.number == self._order["number"]]
+        ends = [end for end in self.all(messages.TrialEnded) if end.number == self._order["number"]]
         first = {end.pid: end for end in reversed(ends)}
         return list(first.values()) if first.keys() >= self.ranks else []
 
     def _tune(self) -> Waiting:
+        """Gather the ranks, and run each trial that the search asks for."""
         held = yield from self._gather()
-        steps = [one.step for one in held if one.step]
+        steps = [rank.step for rank in held if rank.step]
         if not steps:
             return
         self.on_held()
-        self.ranks = {one.pid for one in held}
+        self.ranks = {rank.pid for rank in held}
         self.launch_s = time.time() - self.recorder.run.meta["began"]
-        first = min(held, key=lambda one: one.pid)
+        first = min(held, key=lambda rank: rank.pid)
         self.search = Search(
             first,
             step=min(steps, key=lambda step: step["wall_s"]),  # The others' include waiting for it.
@@ -147,29 +157,31 @@ class Session:
                 self.refusal = refusal
                 return []
             yield
-        key, give_up = self.all(events.Held)[0].key, time.time() + GATHER_S
+        key = self.all(messages.Held)[0].key
+        give_up = time.time() + GATHER_S
         while True:
             held = self._held()
-            if held.keys() >= {seen.pid for seen in self.all(events.Seen) if seen.key == key}:
+            if held.keys() >= {seen.pid for seen in self.all(messages.Seen) if seen.key == key}:
                 return list(held.values())
             if held and time.time() > give_up:
                 return list(held.values())
-            if any(time.time() > one.t + 0.3 + 2 * one.period_s for one in held.values()):
+            if any(time.time() > rank.t + 0.3 + 2 * rank.period_s for rank in held.values()):
                 yield from self._send(round=self._order["round"] + 1)
             yield
 
     def _why_refuse(self) -> str | None:
+        """Return why the job cannot be tuned, as soon as that shows."""
         for group in self.all(events.JoinedGroup):
             on_this_node = group.environment.get("LOCAL_WORLD_SIZE")
             if on_this_node not in (None, str(group.world_size)):
                 return "The job spans several nodes. Tune it on one, since the settings count per rank."
-        if any(seen.wanted for seen in self.all(events.Seen)):
+        if any(seen.wanted for seen in self.all(messages.Seen)):
             return None
-        latest = {(one.pid, *one.lines): one for one in self.all(events.OwnIterator)}
-        for one in latest.values():
-            if not one.followed and time.time() > one.t + UNFOLLOWED_S:
-                where = "".join(f" at {line}" for line in one.lines[:1])
-                return f"The {one.kind}{where} cannot be tuned: it reads without torch's iterators."
+        latest = {(loader.pid, *loader.lines): loader for loader in self.all(events.OwnIterator)}
+        for unfollowed in latest.values():
+            if not unfollowed.followed and time.time() > unfollowed.t + UNFOLLOWED_S:
+                where = "".join(f" at {line}" for line in unfollowed.lines[:1])
+                return f"The {unfollowed.kind}{where} cannot be tuned: it reads without torch's iterators."
         return None
 
     def _extent(self, search: Search, plan: Plan) -> dict[str, Any]:
@@ -184,8 +196,10 @@ class Session:
         # A job that is slow to start is a large one, and worth a longer look.
         seconds = min(10, max(1, self.launch_s / 8))
         seconds *= 1.5 if plan.purpose == "measuring again" else 1
-        readers, burst = plan.settings.num_workers or 1, search.step["burst"]
-        period_s, length = search.held.period_s, None
+        readers = plan.settings.num_workers or 1
+        burst = search.step["burst"]
+        period_s = search.held.period_s
+        length = None
         if known := [trial for trial in search.trials if not trial.failure]:
             period_s = max(search.step_s, known[-1].read_s / readers, 1e-5)
             length = known[-1].length
@@ -207,7 +221,8 @@ class Session:
 
     def _trial(self, search: Search, plan: Plan) -> Waiting:
         """Order one trial, and return it once every rank has ended it."""
-        settings, again = plan.settings, plan.purpose == "measuring again"
+        settings = plan.settings
+        again = plan.purpose == "measuring again"
         slowest_s = max((trial.measures.first_batch_s or 0 for trial in search.trials), default=0)
         timeout_s = 15 + self.launch_s + 3 * slowest_s * settings.num_workers  # Then it hangs.
         yield from self._send(
@@ -216,12 +231,13 @@ class Session:
             step=search.step,
             with_step=plan.purpose != "counting",
             passes=2 if settings.persistent_workers else 1,
-            timeout_s=3600 if settings == search.today else timeout_s,
+            timeout_s=3600 if settings == search.baseline else timeout_s,
             **self._extent(search, plan),
         )
-        began, outgrown = time.time(), None
+        began = time.time()
+        outgrown = None
         while not (ends := self._ends()):
-            if settings != search.today:
+            if settings != search.baseline:
                 outgrown = outgrown or self._end_if_outgrown(began)
             yield
         ends[0].failure = outgrown or ends[0].failure
@@ -230,12 +246,12 @@ class Session:
     def _end_if_outgrown(self, began: float) -> str | None:
         """Kill a trial's workers before the system has to. Only memory that it cannot take back counts."""
         sample = self.recorder.run.memory[-1]
-        private = [anonymous or 0 for _, _, _, anonymous in sample["processes"].values()]
-        taken = sum(private) + sample.get("queued", 0) if sample["t"] > began else 0
-        if taken <= self.limit_mib and machine.free_memory()[0] > limits.RESERVE_MIB:
+        sums = total(sample)
+        taken = sums.anonymous + sums.queued if sample["t"] > began else 0
+        if taken <= self.limit_mib and machine.free_memory().mib > machine.RESERVE_MIB:
             return None
         for record in self.recorder.run.events:
             if record["event"] == events.WorkerStarted.NAME and record["t"] > began:
                 with contextlib.suppress(KeyError, *GONE):
                     self.recorder.family[record["worker_pid"]].kill()
-        return f"It outgrew the limit of {self.limit_mib:,.0f} MiB."
+        return f"It outgrew the limit of {in_mib(self.limit_mib)}."

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from labkit.probe import events
+from labkit.probe.events import Place
+from labkit.probe.tuning import messages
 
 _PATTERNS = {
     "num_workers": re.compile(r"worker|^-*(j|nw)$"),
@@ -19,17 +20,16 @@ _KEYWORDS = {
 _OTHER_LOADERS = re.compile("val|test")
 
 
-def _sources(held: events.Held) -> list[tuple[ast.Module, int]]:
+def _sources(held: messages.Held) -> list[tuple[ast.Module, int]]:
     """Return the parsed file and the line of each place that built the loader."""
     found = []
-    for place in held.lines:
-        file, _, line = place.rpartition(":")
+    for place in map(Place.parse, held.lines):
         with contextlib.suppress(OSError, SyntaxError):
-            found.append((ast.parse(Path(held.folder, file).read_bytes()), int(line)))
+            found.append((ast.parse(Path(held.folder, place.file).read_bytes()), place.line))
     return found
 
 
-def _given(held: events.Held, setting: str) -> ast.expr | None:
+def _given(held: messages.Held, setting: str) -> ast.expr | None:
     """Return the expression that the user's code passes for a setting."""
     for tree, line in _sources(held):
         for call in ast.walk(tree):
@@ -47,12 +47,12 @@ def _last_name(node: ast.AST | None) -> str | None:
     return getattr(node, "attr", None) or getattr(node, "id", None)
 
 
-def is_named(held: events.Held, setting: str) -> bool:
+def is_named(held: messages.Held, setting: str) -> bool:
     """Return whether a setting's name is anywhere in the files that built the loader."""
     return any(setting in ast.unparse(tree) for tree, _ in _sources(held))
 
 
-def divided_by(held: events.Held) -> str | None:
+def divided_by(held: messages.Held) -> str | None:
     """Return the value that sets the workers, if the script also divides something by it."""
     given = _given(held, "num_workers")
     if given is None or (name := _last_name(given)) is None:
@@ -65,7 +65,9 @@ def divided_by(held: events.Held) -> str | None:
     return None
 
 
-def command_with(words: list[str], held: events.Held, changes: dict[str, Any]) -> list[str] | None:
+def command_with(
+    words: list[str], held: messages.Held, changes: dict[str, Any]
+) -> list[str] | None:
     """Return the command with these settings in it, or None unless it has an option for each."""
     reaches_script = words[len(words) - len(held.arguments) :] == held.arguments
     reaches_script = reaches_script and not any(
@@ -80,13 +82,18 @@ def command_with(words: list[str], held: events.Held, changes: dict[str, Any]) -
 
 
 def _with(
-    words: list[str], held: events.Held, setting: str, value: int, may_add: bool
+    words: list[str], held: messages.Held, setting: str, value: int, may_add: bool
 ) -> list[str] | None:
-    pattern, today, given = _PATTERNS[setting], str(held.settings[setting]), _given(held, setting)
+    """Return the command with one setting changed or added, or None if it has no option for that."""
+    pattern = _PATTERNS[setting]
+    present = str(held.settings[setting])
+    given = _given(held, setting)
     if given is not None and _last_name(given) is None:
         return None  # It is a number in the code, or is computed there.
     flags = [
-        one for one in held.flags if pattern.search(one["dest"]) and str(one["value"]) == today
+        flag
+        for flag in held.flags
+        if pattern.search(flag["dest"]) and str(flag["value"]) == present
     ]
     named = [flag for flag in flags if flag["dest"] == _last_name(given)]
     flags = named or [flag for flag in flags if not _OTHER_LOADERS.search(flag["dest"])]
@@ -96,20 +103,25 @@ def _with(
     def sets_it(name: str) -> bool:
         if flags:  # argparse also takes the start of a long name.
             return any(
-                own == name or (own.startswith(name) and len(name) > 3) for own in flags[0]["names"]
+                known == name or (known.startswith(name) and len(name) > 3)
+                for known in flags[0]["names"]
             )
         return bool(pattern.search(name.lower())) and not _OTHER_LOADERS.search(name.lower())
 
-    for spot in reversed(range(1, len(words))):
-        joined = re.fullmatch(rf"(.+=|-[a-zA-Z]){today}", words[spot])
+    for position in reversed(range(1, len(words))):
+        joined = re.fullmatch(rf"(.+=|-[a-zA-Z]){present}", words[position])
         if joined and sets_it(joined[1].removesuffix("=")):
-            return [*words[:spot], f"{joined[1]}{value}", *words[spot + 1 :]]
-        if words[spot] == today and words[spot - 1].startswith("-") and sets_it(words[spot - 1]):
-            return [*words[:spot], str(value), *words[spot + 1 :]]
+            return [*words[:position], f"{joined[1]}{value}", *words[position + 1 :]]
+        if (
+            words[position] == present
+            and words[position - 1].startswith("-")
+            and sets_it(words[position - 1])
+        ):
+            return [*words[:position], str(value), *words[position + 1 :]]
     # It is a default. A word that is added reaches the script only if no shell stands between.
     if may_add and flags:
-        spot = len(words) - flags[0]["from_end"]
-        return [*words[:spot], max(flags[0]["names"], key=len), str(value), *words[spot:]]
+        position = len(words) - flags[0]["from_end"]
+        return [*words[:position], max(flags[0]["names"], key=len), str(value), *words[position:]]
     if may_add and held.hydra and isinstance(given, ast.Attribute):
         return [*words, f"{ast.unparse(given).partition('.')[2]}={value}"]
     return None

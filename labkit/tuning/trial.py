@@ -4,11 +4,13 @@ import statistics
 from functools import cached_property
 from typing import NamedTuple
 
-from labkit.analysis.findings.evidence import Evidence, grouped
-from labkit.analysis.tables.rows import Component, Epoch, Line, Loader, Startup
-from labkit.launch.limits import batches_in_flight
+from labkit.diagnose.findings import Evidence, grouped
+from labkit.measure.footprint import Footprint, queue_mib
+from labkit.measure.records.run import Meta, Run, total
+from labkit.measure.tables.rows import Component, Epoch, Line, Loader, Startup
+from labkit.measure.tables.trace import Trace
 from labkit.probe import events
-from labkit.records.run import Meta, Run, taken_mib
+from labkit.probe.tuning import messages
 
 _OF_A_PROCESS = (
     events.Started,
@@ -17,7 +19,7 @@ _OF_A_PROCESS = (
     events.DataParallel,
     events.CudaContext,
 )
-_UNSAVED = (events.Seen, events.Held, events.TrialEnded)
+_UNSAVED = (messages.Seen, messages.Held, messages.TrialEnded)
 
 
 class Settings(NamedTuple):
@@ -38,9 +40,10 @@ class Settings(NamedTuple):
         return ", ".join(f"{k}={v!r}" for k, v in self._asdict().items() if v != usual.get(k))
 
 
-def cut_out(whole: Run, settings: Settings, ends: list[events.TrialEnded], repeat: int) -> Run:
+def cut_out(whole: Run, settings: Settings, ends: list[messages.TrialEnded], repeat: int) -> Run:
     """Return what was recorded during a trial, with what says who its processes are."""
-    began, ended = min(end.began for end in ends), max(end.t for end in ends)
+    began = min(end.began for end in ends)
+    ended = max(end.t for end in ends)
     memory = [sample for sample in whole.memory if began <= sample["t"] <= ended]
     alive = {int(pid) for sample in memory for pid in sample["processes"]}
     kept = []
@@ -70,11 +73,15 @@ def cut_out(whole: Run, settings: Settings, ends: list[events.TrialEnded], repea
 class Trial:
     """Its figures come from the tables of its run. Times are for one batch of one rank."""
 
-    def __init__(self, settings: Settings, run: Run, ends: list[events.TrialEnded]) -> None:
-        self.settings, self.run, self.ends = settings, run, ends
-        self.evidence, self.length = Evidence(run), ends[0].length
+    def __init__(self, settings: Settings, run: Run, ends: list[messages.TrialEnded]) -> None:
+        self.settings = settings
+        self.run = run
+        self.ends = ends
+        self.evidence = Evidence(Trace(run))
+        self.length = ends[0].length  # The batches in an epoch, if that is known.
         self.failure = next((end.failure for end in ends if end.failure), None)
-        self.measures, self.loaders = self.evidence.summary.measures, self.evidence.all(Loader)
+        self.measures = self.evidence.summary.measures
+        self.loaders = self.evidence.all(Loader)
         self.confirms = bool(run.meta["repeat"])
         self.effort = self.evidence.effort(self.loaders[0]) if self.loaders else None
         if not (self.failure or self.measures.samples_per_s):
@@ -118,15 +125,19 @@ class Trial:
 
     @cached_property
     def rate(self) -> float:
-        """Samples per second of all ranks, with one start of the workers in each epoch."""
-        steady, restarts = self.measures.samples_per_s or 0, not self.settings.persistent_workers
-        if self.whole_epochs:
-            stops = {(s.pid, s.epoch): s.shutdown_s or 0 for s in self.evidence.all(Startup)}
+        """Samples per second of all ranks. Unless they persist, workers start and stop in each epoch."""
+        steady = self.measures.samples_per_s or 0
+        restarts = not self.settings.persistent_workers
+        if self.whole_epochs:  # They are short enough to be timed from start to end.
+            shutdowns = {(s.pid, s.epoch): s.shutdown_s or 0 for s in self.evidence.all(Startup)}
             rates = []
-            for own in grouped(self.whole_epochs, lambda epoch: epoch.pid):
-                seconds = sum((e.seconds or 0) + restarts * stops[e.pid, e.epoch] for e in own)
-                rates.append(sum(epoch.samples for epoch in own) / seconds)
+            for epochs in grouped(self.whole_epochs, lambda epoch: epoch.pid):
+                seconds = sum(epoch.seconds or 0 for epoch in epochs)  # These include the start.
+                if restarts:
+                    seconds += sum(shutdowns[epoch.pid, epoch.epoch] for epoch in epochs)
+                rates.append(sum(epoch.samples for epoch in epochs) / seconds)
             return statistics.mean(rates) * self.ranks
+        # Otherwise spread the workers' start over an epoch at the steady speed.
         if self.length and restarts and self.settings.num_workers:
             epoch_s = self.length * self.period_s
             return steady * epoch_s / (epoch_s + self.start_s)
@@ -137,8 +148,17 @@ class Trial:
         return self.evidence.all(Line)
 
     def queues_mib(self, settings: Settings) -> float:
-        batches = batches_in_flight(settings.num_workers, settings.prefetch_factor)
-        return batches * sum(loader.batch_mib or 0 for loader in self.loaders)
+        """Return what the full queues of all ranks would take with these settings."""
+        batch_mib = sum(loader.batch_mib or 0 for loader in self.loaders)
+        return queue_mib(settings.num_workers, settings.prefetch_factor, batch_mib)
+
+    def predicted_mib(self, settings: Settings) -> float:
+        """Return the job's memory with other settings, if each worker takes what it did here."""
+        worker_mib = self.measures.worker_private_anon_mib or self.measures.worker_uss_mib or 0
+        workers_mib = self.ranks * self.settings.num_workers * worker_mib
+        rest_mib = (self.memory_mib or 0) - self.queues_mib(self.settings) - workers_mib
+        sizes = Footprint(rest_mib, 0, worker_mib)
+        return sizes.total_mib(self.ranks, settings.num_workers) + self.queues_mib(settings)
 
     @cached_property
     def memory_mib(self) -> float | None:
@@ -148,8 +168,8 @@ class Trial:
         parts = self.evidence.all(Component)
         latest = [part for part in parts if part.time_s == parts[-1].time_s]
         mapped = sum(part.pss_mib for part in latest if part.kind == "mapped files")
-        totals = [(taken_mib(sample), sample.get("queued", 0)) for sample in self.run.memory]
-        full = statistics.median(total - queued for total, queued in totals)
+        totals = [total(sample) for sample in self.run.memory]
+        full = statistics.median(sums.taken - sums.queued for sums in totals)
         full += self.queues_mib(self.settings)
         scripts_own_batch = self.queues_mib(Settings(1, prefetch_factor=0))
-        return max(full, *(total for total, _ in totals)) - mapped - scripts_own_batch
+        return max(full, *(sums.taken for sums in totals)) - mapped - scripts_own_batch

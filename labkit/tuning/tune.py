@@ -14,21 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from labkit import plot
-from labkit.analysis.results import Results, load
-from labkit.analysis.tables import errors
-from labkit.analysis.tables.trace import Trace
-from labkit.api import steps, watch
+from labkit.diagnose import watch
 from labkit.errors import AlreadyExists, InvalidType, InvalidValue, LaunchError, warn
-from labkit.host import machine
-from labkit.host.files import StrPath, make_folder, write_bytes, write_text
-from labkit.launch import command, limits
-from labkit.launch.supervise import Control, Job, supervise
-from labkit.probe import events
+from labkit.lab import steps
+from labkit.lab.load import load
+from labkit.lab.results import Results
+from labkit.measure.host import machine
+from labkit.measure.host.files import StrPath, make_folder, write_bytes, write_text
+from labkit.measure.launch import command, limits
+from labkit.measure.launch.supervise import Control, Job, supervise
+from labkit.measure.records.run import Run
+from labkit.measure.tables import errors
+from labkit.measure.tables.trace import Trace
+from labkit.probe import channels
+from labkit.probe.tuning import messages
 from labkit.probe.tuning.copies import HELD, undo
 from labkit.probe.tuning.files import keep_what_changes
-from labkit.records.run import Run
 from labkit.tuning.answer import Tuning, new_files_text
 from labkit.tuning.session import Session
+from labkit.views.blocks import as_text
 
 DEFAULT_SECONDS = 900
 FOR_REAL = (
@@ -59,15 +63,18 @@ def tune(
     for name, value in (("memory_mib", memory_mib), ("seconds", seconds)):
         if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
             raise InvalidValue(f"{name}={value!r} is not valid. Use a number above 0.")
-    limit_mib, limit = _limit(memory_mib)
-    began, own = time.time(), control or Control()
+    limit_mib, limit = (memory_mib, "as you set it") if memory_mib else machine.memory_budget()
+    began = time.time()
+    signals = control or Control()
     with _job(target, step, grace) as job:
         folder = None if out is None else _folder(out)
         session = Session(
             limit_mib,
             deadline=time.time() + (seconds or DEFAULT_SECONDS),
             grace_s=grace,
-            is_interrupted=lambda: own.interrupted or own.asked_to_stop or own.cancel.is_set(),
+            is_interrupted=lambda: (
+                signals.interrupted or signals.asked_to_stop or signals.cancel.is_set()
+            ),
             tell=warn if progress else lambda _: None,
         )
         given: list[str] | str | None = None
@@ -75,13 +82,14 @@ def tune(
             warn(FOR_REAL)
             words = target if isinstance(target, Sequence) else [target]
             given = target if isinstance(target, str) else list(map(str, words))
-        run, new_files = _run(job, session, loader_at if given else "", own)
+        run, new_files = _run(job, session, loader_at if given else "", signals)
     search = session.search
     if search is None or not search.trials or search.trials[0].failure:
         files = f"\n{new_files_text(new_files)}" if new_files else ""
         raise LaunchError(_why_nothing(session, run, loader_at) + files)
-    for trial in search.trials if "other_load_cores" in run.meta else ():
-        trial.run.meta["other_load_cores"] = run.meta["other_load_cores"]
+    if "other_load_cores" in run.meta:
+        for trial in search.trials:
+            trial.run.meta["other_load_cores"] = run.meta["other_load_cores"]
     failed = session.unfinished and run.meta["status"] == "failed"
     unfinished = "the job failed during a trial" if failed else session.unfinished
     tuning = Tuning(search, given, limit, time.time() - began, unfinished, new_files)
@@ -103,8 +111,8 @@ def _run(
         keep_what_changes(argv, str(copies))  # A launch script has no probe in it.
         return argv, {
             **variables,
-            "LABKIT_TUNE": str(copies),
-            "LABKIT_TUNE_LOADER": loader_at or "",
+            channels.COPIES_FOLDER: str(copies),
+            channels.LOADER_TO_TUNE: loader_at or "",
         }
 
     steered = dataclasses.replace(job, prepare=prepare, steer=session.steer, undo=copies, grace_s=0)
@@ -120,15 +128,9 @@ def _run(
     return run, undone.new
 
 
-def _limit(given: float | None) -> tuple[float, str]:
-    if given is not None:
-        return given, "as you set it"
-    allowed = machine.memory_limit()
-    return min([limits.budget(), *([allowed] if allowed else [])])
-
-
 @contextlib.contextmanager
 def _job(target: Any, step: Any, grace: float) -> Iterator[Job]:
+    """Check the arguments, and yield the job for a command, a loader or an experiment."""
     if isinstance(target, str | Sequence | Path):
         if step is not None:
             raise InvalidType(
@@ -163,7 +165,8 @@ def _job(target: Any, step: Any, grace: float) -> Iterator[Job]:
 
 
 def _why_nothing(session: Session, run: Run, loader_at: str | None) -> str:
-    seen = session.all(events.Seen)
+    """Return the message for a tuning that has no result."""
+    seen = session.all(messages.Seen)
     if session.refusal:
         return session.refusal
     if session.search and session.search.trials:
@@ -171,8 +174,8 @@ def _why_nothing(session: Session, run: Run, loader_at: str | None) -> str:
         return f"The loader cannot be tuned, since a second one with its own settings failed: {failure}"
     if run.meta["status"] == "failed":
         return f"The job failed before its loader could be timed.\n{errors.failure(Trace(run))}"
-    places = ", ".join(dict.fromkeys(one.where for one in seen if one.wanted or loader_at))
-    if loader_at and seen and not any(one.wanted for one in seen):
+    places = ", ".join(dict.fromkeys(loader.where for loader in seen if loader.wanted or loader_at))
+    if loader_at and seen and not any(loader.wanted for loader in seen):
         return f"No loader at {loader_at} was read. There are loaders at {places}."
     state = f"the loader at {places} had given too few batches to be timed"
     state = state if places else "no torch DataLoader had been read with gradients on"
@@ -188,12 +191,13 @@ def _folder(out: StrPath) -> Path:
 
 
 def _save(tuning: Tuning, folder: Path) -> None:
-    """Earlier tunings stay in the text and the table. The command's arguments are not stored."""
-    text, table = folder / "tuning.txt", folder / "summary.csv"
+    """Save the answer, table and picture, beside earlier ones. The command's arguments are left out."""
+    text = folder / "tuning.txt"
+    table = folder / "summary.csv"
     try:
         make_folder(folder)
         earlier = text.read_text(encoding="utf-8") + "\n\n" if text.exists() else ""
-        write_text(text, f"{earlier}{tuning.text(show_command=False)}\n")
+        write_text(text, f"{earlier}{as_text(tuning._blocks(show_command=False))}\n")
         ((load(table) if table.exists() else Results()) + tuning.results).to_csv(table)
         write_bytes(folder / "tuning.png", plot.png(plot.tuning, tuning))
     except (OSError, ValueError) as error:

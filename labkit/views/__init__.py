@@ -1,1 +1,1 @@
-"""`Results` as text, and as HTML from the Jinja templates in `templates/`."""
+"""Pieces of text and HTML. The HTML comes from the Jinja templates in `templates/`."""

@@ -1,8 +1,6 @@
 """Fills the templates. Jinja escapes every value, so a user's text stays text."""
 
-import base64
 import re
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jinja2
@@ -12,7 +10,7 @@ Tone = Literal["problem", "note", "good", "info", "quiet", "plain"]
 
 
 def _prose(text: str) -> Markup:
-    """Escaped text, with `backticks` as code."""
+    """Return escaped text, with `backticks` as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
@@ -30,29 +28,6 @@ def render(template: str, **values: Any) -> str:
     return _templates.get_template(f"{template}.html").render(**values)
 
 
-def _part(name: str, *values: Any) -> str:
+def part(name: str, *values: Any) -> str:
+    """Return the HTML of one of the macros in `parts.html`."""
     return str(getattr(_templates.get_template("parts.html").module, name)(*values))
-
-
-def notice(text: str, tone: Tone) -> str:
-    return _part("notice", text, tone)
-
-
-def pre(text: str) -> str:
-    return _part("pre", text)
-
-
-def tree(text: str) -> str:
-    return _part("tree", text)
-
-
-def picture(draw: Callable[..., Any], results: Any, *size: tuple[float, float]) -> tuple[str, str]:
-    """A picture in base 64, and its alt text."""
-    from labkit.plot.style import described_png  # Most views need no matplotlib.
-
-    data, words = described_png(draw, results, *size)
-    return base64.b64encode(data).decode(), words
-
-
-def error(text: str) -> str:
-    return _part("error", text)

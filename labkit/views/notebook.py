@@ -7,7 +7,7 @@ from labkit.views import html
 
 
 def shell() -> Any:
-    """IPython, if this code runs in it."""
+    """Return IPython, if this code runs in it."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
@@ -24,6 +24,6 @@ def show(text: str, tone: html.Tone) -> None:
     if shell():
         from IPython.display import publish_display_data
 
-        publish_display_data({"text/plain": text, "text/html": html.notice(text, tone)})
+        publish_display_data({"text/plain": text, "text/html": html.part("notice", text, tone)})
     else:
         print(text)

@@ -7,35 +7,42 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from labkit.experiment import PACKED, SETTINGS, Experiment
-from labkit.launch.limits import NOT_FOR_OWN_LOADERS
+from labkit.experiment import PACKED, SETTINGS, Experiment, choices_of
+from labkit.measure.launch.limits import NOT_FOR_OWN_LOADERS
 
 _SLIDERS = {"ranks": 8, "num_workers": 16, "epochs": 10, "prefetch_factor": 16, "threads": 16}
 
 
-def look(name: str) -> dict[str, Any]:
+def appearance(name: str) -> dict[str, Any]:
     layout = widgets.Layout(width="310px")
     return {"description": name, "style": {"description_width": "125px"}, "layout": layout}
 
 
 def control(name: str, value: Any) -> Any:
+    """Return the control for one setting, of the kind that suits its values."""
     setting = SETTINGS[name]
-    choices = setting.metadata["choices"]
+    choices = choices_of(name)
     if name == "dataset":
-        own = [(Path(value).name, value)] if value.endswith(PACKED) else None
+        user_loader = [(Path(value).name, value)] if value.endswith(PACKED) else None
         made = widgets.Dropdown(
-            options=own or [*dict.fromkeys([*choices, value])], value=value, **look(name)
+            options=user_loader or [*dict.fromkeys([*choices, value])],
+            value=value,
+            **appearance(name),
         )
     elif choices:
-        made = widgets.Dropdown(options=list(map(str, choices)), value=str(value), **look(name))
+        made = widgets.Dropdown(
+            options=list(map(str, choices)), value=str(value), **appearance(name)
+        )
     elif setting.type is bool:
-        made = widgets.Checkbox(value=value, **look(name))
+        made = widgets.Checkbox(value=value, **appearance(name))
     elif name in _SLIDERS:
         top = max(_SLIDERS[name], value)
-        made = widgets.IntSlider(value=value, min=setting.metadata["least"], max=top, **look(name))
+        made = widgets.IntSlider(
+            value=value, min=setting.metadata["least"], max=top, **appearance(name)
+        )
     else:
         kinds: dict[Any, Any] = {int: widgets.IntText, float: widgets.FloatText, str: widgets.Text}
-        made = kinds[setting.type](value=value, **look(name))
+        made = kinds[setting.type](value=value, **appearance(name))
     # ipywidgets 8 renamed the attribute.
     setattr(
         made,
@@ -55,11 +62,17 @@ def row(children: Sequence[Any]) -> Any:
 
 
 class Controls(dict[str, Any]):
+    """A widget for each setting, by its name, and a box for the path of the learner's dataset."""
+
     def __init__(self, experiment: Experiment) -> None:
         super().__init__({name: control(name, getattr(experiment, name)) for name in SETTINGS})
-        self.own_dataset = widgets.Text(placeholder="path/file.py:Name", **look("own dataset"))
-        for name in NOT_FOR_OWN_LOADERS if experiment.has_own_loader else ():
-            self[name].layout.display = self.own_dataset.layout.display = "none"
+        self.own_dataset = widgets.Text(
+            placeholder="path/file.py:Name", **appearance("own dataset")
+        )
+        if experiment.has_own_loader:  # A DataLoader brings its dataset and its sampler.
+            self.own_dataset.layout.display = "none"
+            for name in NOT_FOR_OWN_LOADERS:
+                self[name].layout.display = "none"
 
     def experiment(self) -> Experiment:
         values = {name: made.value for name, made in self.items()}

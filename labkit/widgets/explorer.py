@@ -12,20 +12,23 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from labkit import host, plot
-from labkit.analysis.results import Results
-from labkit.api.steps import Plan, Subject, execute, plan, subject
+from labkit import plot
 from labkit.errors import LabkitError
 from labkit.experiment import Experiment, check_name, parse_several
-from labkit.host import machine
-from labkit.launch import limits, warm
-from labkit.launch.supervise import Control
+from labkit.lab import overview
+from labkit.lab.results import Results
+from labkit.lab.steps import Step, Subject, execute, plan, subject
+from labkit.measure import host
+from labkit.measure.host import machine
+from labkit.measure.launch import limits, warm
+from labkit.measure.launch.supervise import Control
+from labkit.measure.records.run import Run
+from labkit.plot import style
 from labkit.plot.sweeps import NUMBERS
-from labkit.records.run import Run
 from labkit.text import counted
-from labkit.views import html, notebook, overview
+from labkit.views import blocks, html, notebook
 from labkit.widgets import keep_in_order
-from labkit.widgets.controls import Controls, look, row
+from labkit.widgets.controls import Controls, appearance, row
 
 COMMON = ("num_workers", "start_method", "ranks", "launcher", "dataset", "samples")
 FOR_LOADERS = ("num_workers", "start_method", "prefetch_factor", "sleep_s")
@@ -41,7 +44,7 @@ def explorer(
     show: Sequence[str] = COMMON,
     plots: Sequence[Picture] = (plot.memory_per_worker, plot.startup_time),
 ) -> "Explorer":
-    """The widget, for an experiment or your own DataLoader. Its runs are `.results`.
+    """Return the widget, for an experiment or your own DataLoader. Its runs are `.results`.
 
     `show` names the settings that are not folded away. A cell that is run again gets the explorer that
     it made before, with its runs and settings.
@@ -89,11 +92,12 @@ class Explorer(widgets.VBox):
         self, experiment: Experiment, show: Sequence[str], plots: Sequence[Picture]
     ) -> None:
         self.results = Results()
-        self.controls, self.began_with = Controls(experiment), experiment
+        self.controls = Controls(experiment)
+        self.began_with = experiment
         self.request = _request(experiment, show, plots)
-        self.sweep_workers = widgets.Text(value="0, 1, 2", **look("sweep workers"))
+        self.sweep_workers = widgets.Text(value="0, 1, 2", **appearance("sweep workers"))
         self.sweep_methods = widgets.Text(
-            value=", ".join(host.system.start_methods()), **look("sweep methods")
+            value=", ".join(host.system.start_methods()), **appearance("sweep methods")
         )
         self.buttons = {
             "Run": widgets.Button(description="Run", button_style="primary"),
@@ -103,7 +107,7 @@ class Explorer(widgets.VBox):
         }
         self.status, self.call, self.live, self.table = (widgets.HTML() for _ in range(4))
         self.images = {picture: widgets.HTML() for picture in plots}
-        self.x_axis = widgets.Dropdown(options=[AUTOMATIC, *NUMBERS], **look("x axis"))
+        self.x_axis = widgets.Dropdown(options=[AUTOMATIC, *NUMBERS], **appearance("x axis"))
         self.x_axis.layout.display = None if any(map(_takes_x, plots)) else "none"
         self.x_axis.observe(lambda _: self._show(self.results), "value")
         self._showing = threading.RLock()
@@ -143,6 +147,7 @@ class Explorer(widgets.VBox):
         return self.results
 
     def _start(self, sweeping: bool) -> None:
+        """Plan a run or a sweep from the controls, show it as a call, and start it in a thread."""
         if self.buttons["Run"].disabled:
             return
         if _working:
@@ -154,23 +159,23 @@ class Explorer(widgets.VBox):
             axes = {name: parse_several(name, box.value) for name, box in boxes.items() if sweeping}
             steps = plan(experiment, 1, axes)
         except LabkitError as error:
-            self.status.value = html.error(str(error))
+            self.status.value = html.part("error", str(error))
             return
-        first, named = f"labkit.{experiment!r}", dict(axes)
+        first = f"labkit.{experiment!r}"
+        named = dict(axes)
         if experiment.has_own_loader:
             was = vars(self.began_with)
-            first, named = (
-                "loader",
-                {k: v for k, v in vars(experiment).items() if v != was[k]} | axes,
-            )
+            first = "loader"
+            named = {k: v for k, v in vars(experiment).items() if v != was[k]} | axes
         arguments = ", ".join([first, *(f"{k}={v!r}" for k, v in named.items())])
-        self.call.value = html.pre(f"labkit.{'sweep' if sweeping else 'run'}({arguments})")
+        self.call.value = html.part("pre", f"labkit.{'sweep' if sweeping else 'run'}({arguments})")
         self._control = Control(on_update=self._show_live)
         self._set_busy(True)
         self._thread = threading.Thread(target=self._work, args=(steps,), daemon=True)
         self._thread.start()
 
-    def _work(self, steps: Plan) -> None:
+    def _work(self, steps: list[Step]) -> None:
+        """Run the steps, and show each run as it ends."""
         done: list[Run] = []
         running = (
             f"Running {{}} of {len(steps)}… Cancel stops it. Interrupting the kernel does not."
@@ -189,9 +194,9 @@ class Explorer(widgets.VBox):
             word = "Cancelled" if self._control.cancel.is_set() else "Done"
             self.status.value = f"{word}: {good} of {counted(len(steps), 'run')} succeeded."
         except (LabkitError, OSError) as error:
-            self.status.value = html.error(str(error))
+            self.status.value = html.part("error", str(error))
         except Exception:  # A thread's traceback would be lost: show it here.
-            self.status.value = html.error(traceback.format_exc())
+            self.status.value = html.part("error", traceback.format_exc())
         finally:
             self._set_busy(False)
 
@@ -203,26 +208,24 @@ class Explorer(widgets.VBox):
     def _show_live(self, run: Run) -> None:
         if time.time() > self._drawn + 0.5:
             heading = f"Live, {time.time() - run.meta['began']:.0f} s after the launch:"
-            self.live.value = html.tree(f"{heading}\n{overview.live_tree(run)}")
+            self.live.value = html.part("tree", f"{heading}\n{overview.live_tree(run)}")
             self._drawn = time.time()
 
     def _show(self, results: Results) -> None:
-        """A cancelled run has its row in the table, and changes nothing else."""
+        """Show these results. A cancelled run has its row in the table, and changes nothing else."""
         with self._showing:
             self.results = results
             kept = sum((r for r in results if r.runs[0].meta["status"] != "cancelled"), Results())
-            self.live.value = html.tree(overview.tree(kept[-1])) if len(kept) else ""
-            table = overview.as_html(results, with_tree=False, explained=kept)
-            self.table.value = html.render("explorer_table", overview=table if len(results) else "")
+            self.live.value = html.part("tree", overview.tree(kept[-1])) if len(kept) else ""
+            parts = [overview.table_of(results)] if len(results) else []
+            parts += overview.remarks(kept) if len(kept) else []
+            self.table.value = html.render("explorer_table", overview=blocks.as_html(parts))
             for picture, image in self.images.items():
-                draw = functools.partial(
-                    picture, **{"x": self._x(kept)} if _takes_x(picture) else {}
-                )
-                drawn = [html.picture(draw, kept, (6.6, 4.4))] if len(kept) else []
-                image.value = html.render("explorer_picture", pictures=drawn)
+                draw = functools.partial(picture, x=self._x(kept)) if _takes_x(picture) else picture
+                image.value = style.block(draw, kept, (6.6, 4.4), 460).html() if len(kept) else ""
 
     def _x(self, results: Results) -> str:
-        """By itself it takes the number with the most values, and `num_workers` before others."""
+        """Return the setting for the x axis: the chosen one, or else the number with the most values."""
         if self.x_axis.value != AUTOMATIC:
             return self.x_axis.value
         return max(["num_workers", *NUMBERS], key=lambda name: results.summary[name].nunique())

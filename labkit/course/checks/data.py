@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from labkit.analysis.tables.rows import Reader
 from labkit.course.checks import scripts
-from labkit.course.checks.verdict import Criterion, NotYet, call, own_dataset
-from labkit.probe.survey import fingerprint
+from labkit.course.checks.verdict import Criterion, NotYet, call, exactly, own_dataset, share_under
+from labkit.measure.tables.rows import Reader
+from labkit.probe.loader.survey import fingerprint
 from labkit.text import counted
 
 
@@ -51,19 +51,22 @@ def split_a_stream(answer: Any) -> Iterator[Criterion]:
     for ranks, workers in ((2, 3), (3, 2), (2, 1)):
         run = own_dataset(answer, ranks=ranks, num_workers=workers, samples=120, batch_size=10)
         wanted = {fingerprint(f"event {number}", salt=run.runs[0].salt) for number in range(120)}
-        readers, count = run.rows(Reader), ranks * workers
+        readers = run.rows(Reader)
+        count = ranks * workers
         found = len(wanted & {mark for reader in readers for mark in reader.fingerprints})
-        reads, most = run.epochs["samples"].sum(), max(len(one.fingerprints) for one in readers)
+        reads = run.epochs["samples"].sum()
+        most = max(len(reader.fingerprints) for reader in readers)
         job = f"{ranks} ranks × {counted(workers, 'worker')}"
         gaps = f"Some events are never read. Each of the {count} readers needs its own `first`, from 0."
         again = (
             f"Events are still repeated. Split by rank and by worker: there are {count} readers."
         )
-        even, uneven = 120 // count, "One reader does the work of others. Give each an equal share."
+        even = 120 // count
+        uneven = "One reader does the work of others. Give each an equal share."
         criteria = [
-            Criterion(f"{job}: distinct events", found, "120", found == 120, gaps),
-            Criterion("Events read in all", int(reads), "120", reads == 120, again),
-            Criterion("Most events for one reader", most, str(even), most == even, uneven),
+            exactly(f"{job}: distinct events", found, 120, gaps),
+            exactly("Events read in all", int(reads), 120, again),
+            exactly("Most events for one reader", most, even, uneven),
         ]
         yield from criteria
         if not all(criterion.met for criterion in criteria):
@@ -86,13 +89,13 @@ def _gone(watched: scripts.Watched, *codes: str) -> Iterator[Criterion]:
     for code in codes:
         found = watched.problem(code)
         advice = f"{found.message} {found.fix}" if found else ""
-        yield Criterion(code, "found" if found else "gone", "gone", not found, advice)
+        yield exactly(code, "found" if found else "gone", "gone", advice)
     run = watched.run
     workers = int(run.value("num_workers"))
-    yield Criterion("Workers per rank", workers, "2", workers == 2, "Keep `num_workers=2`.")
+    yield exactly("Workers per rank", workers, 2, "Keep `num_workers=2`.")
     whole = run.epochs["complete"].sum() == 4 and set(run.table("loaders")["length"]) == {2000}
     advice = "Keep the 2,000 rows, and the training loop with its two epochs."
-    yield Criterion("Data and epochs", "kept" if whole else "changed", "kept", whole, advice)
+    yield exactly("Data and epochs", "kept" if whole else "changed", "kept", advice)
 
 
 def script_start_up(answer: Any) -> Iterator[Criterion]:
@@ -106,7 +109,7 @@ def script_all_clear(answer: Any) -> Iterator[Criterion]:
     samples = watched.run.samples
     orders = samples.query("rank == 0").groupby("epoch")["sample_id"].agg(tuple).nunique()
     advice = "Both epochs have the same order. Let the sampler shuffle, and tell it the epoch."
-    yield Criterion("Different orders in 2 epochs", orders, "2", orders == 2, advice)
+    yield exactly("Different orders in 2 epochs", orders, 2, advice)
     noise = _noise([batch for batches in watched.passes for batch in batches])
     noisy = noise.any(axis=1).mean()
     advice = "Keep the noise in each sample."
@@ -117,7 +120,7 @@ def script_all_clear(answer: Any) -> Iterator[Criterion]:
         "every rank, and `worker.seed` does not."
     )
     what = "Samples that repeat another's noise"
-    yield Criterion(what, f"{repeats:.0%}", "under 5%", repeats < 0.05, advice)
+    yield share_under(what, repeats, 0.05, advice)
 
 
 def _noise(batches: list[Any]) -> np.ndarray:

@@ -3,8 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from labkit.analysis.results import Results
-from labkit.course.checks.verdict import Criterion, measure, own_dataset, same_samples, settings
+from labkit.course.checks.verdict import (
+    Criterion,
+    exactly,
+    measure,
+    own_dataset,
+    same_samples,
+    settings,
+)
+from labkit.lab.results import Results
 
 
 def _on_device(run: Results) -> str:
@@ -29,7 +36,7 @@ def _workers_stay_off(answer: Any, original: str) -> Iterator[Criterion]:
     advice = ""
     for finding in run.findings.query("code == 'cuda-in-worker'").itertuples():
         advice = f"{finding.message} {finding.fix}"
-    yield Criterion(f"Workers {_on_device(run)}", len(touched), "0", touched.empty, advice)
+    yield exactly(f"Workers {_on_device(run)}", len(touched), 0, advice)
     if touched.empty:
         yield same_samples(answer, original, 2000)
 
@@ -38,6 +45,4 @@ def producer_off_the_gpus(answer: Any) -> Iterator[Criterion]:
     run = measure(settings(answer, feed="producer", ranks=2, device="auto"))
     contexts = int((run.gpus["role"] == "producer").sum())
     advice = "The producer still moves the batches. Which setting leaves that to the trainers?"
-    yield Criterion(
-        f"The producer's contexts {_on_device(run)}", contexts, "0", not contexts, advice
-    )
+    yield exactly(f"The producer's contexts {_on_device(run)}", contexts, 0, advice)

@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from labkit import host
-from labkit.analysis.labels import size
-from labkit.analysis.results import Results
-from labkit.analysis.tables.columns import MEMORY
 from labkit.course.checks import originals
 from labkit.course.checks.verdict import (
     Criterion,
@@ -22,9 +18,14 @@ from labkit.course.checks.verdict import (
 )
 from labkit.errors import Unavailable
 from labkit.experiment import Experiment
+from labkit.lab.results import Results
+from labkit.measure import host
+from labkit.measure.tables.columns import MEMORY
+from labkit.views.labels import size
 
 
 def _has_pss() -> bool:
+    """Return whether this machine has PSS. Without USS too, no check can run."""
     if "uss" in (gaps := host.system.memory_gaps()):
         raise Unavailable(f"The check needs USS, and {gaps['uss']}.")
     return "pss" not in gaps
@@ -37,6 +38,7 @@ def _job(workers: int, method: str) -> Results:
 
 
 def _from_the_table(answer: Any, job: Results) -> float:
+    """Return the answer's figure for a job, and refuse one that ignores the table."""
     yours = a_number(answer, job.processes.copy())
     if np.isnan(yours):
         raise NotYet(
@@ -52,7 +54,9 @@ def job_cost(answer: Any) -> Iterator[Criterion]:
     if _has_pss():
         job = _job(4, "fork")
         cost = job.value("total_pss_mib")
-        least, most, target = 0.98 * cost, 1.02 * cost, f"{cost:,.0f}"
+        least = 0.98 * cost
+        most = 1.02 * cost
+        target = f"{cost:,.0f}"
         hint = "Which column gives each process its share of them?"
     else:  # The cost lies between what is private, and that with one copy of what is shared.
         job = _job(2, "spawn")
@@ -105,7 +109,7 @@ def _not_sent(run: Results, advice: str) -> Criterion:
 
 
 def _held_mib(dataset: str) -> float:
-    """What two ranks hold, less their libraries."""
+    """Return what two ranks hold, less their libraries."""
     run = own_dataset(dataset, ranks=2, num_workers=0, samples=20_000)
     if not _has_pss():
         return 2 * run.value("rank_uss_mib")

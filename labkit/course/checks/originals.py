@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-CHANGED, TRAINER_CHANGED = 3, 4  # The exit codes of same.py.
+# The exit codes of same.py.
+CHANGED = 3
+TRAINER_CHANGED = 4
 
 
 def Rows(samples: int) -> Any:

@@ -24,7 +24,8 @@ def compare(answer: str, name: str, samples: int) -> int:
     if len(yours) != samples:
         return CHANGED
     for index in np.linspace(0, samples - 1, 300, dtype=int).tolist():
-        mine, wanted = numbers(yours[index]), numbers(original[index])
+        mine = numbers(yours[index])
+        wanted = numbers(original[index])
         if mine.shape != wanted.shape or not np.allclose(mine, wanted, rtol=1e-6):
             return CHANGED
     if name == "Windows":  # Lesson 5's trainer must keep its weights on the GPU.

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from labkit.analysis.results import Results
-from labkit.analysis.tables.rows import Finding
 from labkit.course import launchers
 from labkit.course.checks.verdict import TIMEOUT_S, NotYet, succeeded
+from labkit.lab.results import Results
+from labkit.measure.tables.rows import Finding
 
 _RUNNER = Path(__file__).with_name("tapped.py")
 
@@ -24,8 +24,8 @@ class Watched:
     """What lesson 10's library did while it held its lock."""
 
     def problem(self, code: str) -> Finding | None:
-        found = (one for one in self.run.rows(Finding) if one.severity == "problem")
-        return next((one for one in found if one.code == code), None)
+        found = (finding for finding in self.run.rows(Finding) if finding.severity == "problem")
+        return next((finding for finding in found if finding.code == code), None)
 
 
 def watch(answer: Any, exercise: str, *other_files: str) -> Watched:

@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import labkit
-from labkit import host
 from labkit.course.checks.verdict import (
     Criterion,
     NotYet,
     a_number,
     evidence_of,
+    exactly,
     in_every_case,
     measure,
     settings,
+    share_under,
     succeeded,
 )
 from labkit.course.launchers import adapt
 from labkit.experiment import Experiment
+from labkit.measure import host
 from labkit.probe import events
 from labkit.text import counted
 
@@ -41,7 +43,7 @@ def fair_threads(answer: Any) -> Iterator[Criterion]:
         yours = a_number(answer, cores, jobs, ranks)
         what = f"{counted(jobs, 'job')} of {ranks} ranks on {cores} cores"
         advice = "Share the cores among all ranks of all jobs. Round down, but never below 1."
-        yield Criterion(what, yours, str(fair), yours == fair, advice)
+        yield exactly(what, yours, fair, advice)
     others = itertools.product((1, 6, 48), (1, 3), (1, 2, 8))
     yield in_every_case(answer, lambda cores, jobs, ranks: max(1, cores // jobs // ranks), others)
     cores = host.system.cores()
@@ -66,10 +68,10 @@ def no_workers(answer: Any) -> Iterator[Criterion]:
     share = _reading_cpu_s(yours) / _reading_cpu_s(in_the_reads)
     advice = "The work is still done one sample at a time. Look at the values of `augment`."
     what = 'CPU time of reading, as a share of that with augment="worker"'
-    yield Criterion(what, f"{share:.0%}", "under 50%", share < 0.5, advice)
+    yield share_under(what, share, 0.5, advice)
 
 
 def _reading_cpu_s(experiment: Experiment) -> float:
-    """Unlike speed, CPU time stays the same while others keep the machine busy."""
+    """Return the CPU time of reading. Unlike speed, it stays the same on a busy machine."""
     fetches = evidence_of(measure(experiment)).trace.all(events.Fetches)
     return sum(event.cpu_s for event in fetches)

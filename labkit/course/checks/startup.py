@@ -3,15 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from labkit.analysis.labels import size
-from labkit.course.checks.verdict import Criterion, measure, own_dataset, same_samples, settings
+from labkit.course.checks.verdict import (
+    Criterion,
+    exactly,
+    measure,
+    own_dataset,
+    same_samples,
+    settings,
+)
+from labkit.views.labels import size
 
 
 def six_workers(answer: Any) -> Iterator[Criterion]:
     roles = measure(settings(answer, epochs=1, feed="loader")).processes["role"]
-    ranks, workers = int((roles == "rank").sum()), int((roles == "worker").sum())
-    yield Criterion("Ranks", ranks, "3", ranks == 3, "Set `ranks`.")
-    yield Criterion("Workers in all", workers, "6", workers == 6, "`num_workers` counts per rank.")
+    ranks = int((roles == "rank").sum())
+    workers = int((roles == "worker").sum())
+    yield exactly("Ranks", ranks, 3, "Set `ranks`.")
+    yield exactly("Workers in all", workers, 6, "`num_workers` counts per rank.")
 
 
 def quick_second_epoch(answer: Any) -> Iterator[Criterion]:

@@ -18,7 +18,8 @@ _loaders: list[Any] = []
 
 def _tap(folder: str) -> None:
     """Append each batch, after the number of its pass, to a file for this process."""
-    begin, give = dataloader.DataLoader.__iter__, dataloader._BaseDataLoaderIter.__next__
+    begin = dataloader.DataLoader.__iter__
+    give = dataloader._BaseDataLoaderIter.__next__
 
     def begin_a_pass(loader: Any) -> Any:
         _loaders.append(loader)
@@ -52,17 +53,19 @@ def _fork_while_the_lock_is_held() -> None:
 
 
 def _ask_for_other_lengths() -> None:
-    """An answer could simply list the lengths that the script asks for."""
-    for letters in (25, 15, 12) if _loaders else ():
-        _loaders[-1].dataset.set_longest(letters)
-        list(_loaders[-1])
+    """Read three more epochs, since an answer could simply list the script's own lengths."""
+    if _loaders:
+        for letters in (25, 15, 12):
+            _loaders[-1].dataset.set_longest(letters)
+            list(_loaders[-1])
 
 
 _exercise = None
 if __name__ == "__main__":
     _, _script, _folder, _exercise = sys.argv
     os.environ.update(LABKIT_TAPPED=os.path.abspath(_script), LABKIT_TAP=_folder)
-    sys.path[0], sys.argv = os.path.dirname(os.path.abspath(_script)), [_script]
+    sys.path[0] = os.path.dirname(os.path.abspath(_script))
+    sys.argv = [_script]
 if __name__ in ("__main__", "__mp_main__"):
     _tap(os.environ["LABKIT_TAP"])
     if _exercise == "end-the-deadlock":

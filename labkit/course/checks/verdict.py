@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import labkit
-from labkit.analysis.findings.evidence import Evidence
-from labkit.analysis.labels import number
-from labkit.analysis.results import Results
 from labkit.course.checks import originals
 from labkit.course.launchers import adapt
+from labkit.diagnose.findings import Evidence
 from labkit.errors import LabkitError, Unavailable
 from labkit.experiment import Experiment
-from labkit.launch.supervise import INTERRUPTED
+from labkit.lab.results import Results
+from labkit.measure.launch.supervise import INTERRUPTED
 from labkit.views import html
+from labkit.views.labels import number
 
 TIMEOUT_S = 300
 TOO_LONG = f"The run took over {TIMEOUT_S} s. It hangs, or the machine is too busy: try again."
@@ -31,6 +31,16 @@ class Criterion(NamedTuple):
     target: str
     met: bool
     advice: str
+
+
+def exactly(what: str, yours: Any, target: Any, advice: str) -> Criterion:
+    """Return the criterion that a value equals its target."""
+    return Criterion(what, yours, str(target), yours == target, advice)
+
+
+def share_under(what: str, share: float, limit: float, advice: str) -> Criterion:
+    """Return the criterion that a share is under a limit, with both as percentages."""
+    return Criterion(what, f"{share:.0%}", f"under {limit:.0%}", share < limit, advice)
 
 
 Judge = Callable[[Any], Iterator[Criterion]]
@@ -74,6 +84,7 @@ def measure(experiment: Experiment) -> Results:
 
 
 def succeeded(results: Results) -> Results:
+    """Return the results, or tell the learner why the run failed."""
     if any(run.meta.get("error") == INTERRUPTED for run in results.runs):
         raise KeyboardInterrupt
     if (results.summary["status"] == "timeout").any():
@@ -86,11 +97,11 @@ def succeeded(results: Results) -> Results:
 
 
 def evidence_of(results: Results) -> Evidence:
-    return Evidence(results.runs[0])
+    return Evidence(results._runs[0].trace)
 
 
 def settings(answer: Any, **kept: Any) -> Experiment:
-    """The answer as an experiment, with the settings that the exercise does not allow to change."""
+    """Return the answer, once it is known to be an experiment that has the settings `kept`."""
     if not isinstance(answer, Experiment):
         raise NotYet("Replace the `...` with a `labkit.Experiment`, then run both cells again.")
     for name, value in kept.items():
@@ -106,6 +117,7 @@ def own_dataset(answer: Any, **more: Any) -> Results:
 
 
 def call(function: Any, *arguments: Any) -> Any:
+    """Call a learner's function, and turn an error or a missing result into advice."""
     try:
         value = function(*arguments)
     except Exception as error:
@@ -125,6 +137,7 @@ def a_number(function: Any, *arguments: Any) -> float:
 
 
 def same_samples(answer: str, original: str, samples: int) -> Criterion:
+    """Return the criterion that an answer's dataset gives the original's samples."""
     file, _, name = answer.rpartition(":")
     command = [sys.executable, "-P", str(Path(__file__).with_name("same.py"))]
     command += [f"{Path(file).absolute()}:{name}", original, str(samples)]
@@ -144,7 +157,7 @@ def same_samples(answer: str, original: str, samples: int) -> Criterion:
 def in_every_case(
     answer: Any, right: Callable[..., float], cases: Iterable[tuple[Any, ...]]
 ) -> Criterion:
-    """Beyond the cases that are shown, which an answer could simply list."""
+    """Return the criterion that an answer is right in cases that the learner is not shown."""
     wrong = [case for case in cases if a_number(answer, *case) != right(*case)]
     advice = f"It is wrong for the arguments {wrong[0]}." if wrong else ""
     return Criterion("Other cases that are wrong", len(wrong), "0", not wrong, advice)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from labkit.analysis.tables.rows import Loader
 from labkit.course.checks import originals
 from labkit.course.checks.verdict import (
     Criterion,
@@ -15,11 +14,14 @@ from labkit.course.checks.verdict import (
     a_number,
     call,
     evidence_of,
+    exactly,
     in_every_case,
     measure,
+    share_under,
 )
 from labkit.experiment import Experiment
-from labkit.probe.walk import is_a
+from labkit.measure.tables.rows import Loader
+from labkit.probe.core.walk import is_a
 from labkit.text import counted
 
 
@@ -28,8 +30,8 @@ def workers_needed(answer: Any) -> Iterator[Criterion]:
     cases = {(0.5, 0.125): 4, (0.45, 0.1): 5, (0.01, 0.1): 1}
     given = {times: a_number(answer, *times) for times in cases}
     for (read_s, step_s), needed in cases.items():
-        what, yours = f"A read of {read_s} s and a step of {step_s} s", given[read_s, step_s]
-        yield Criterion(what, yours, str(needed), yours == needed, advice)
+        what = f"A read of {read_s} s and a step of {step_s} s"
+        yield exactly(what, given[read_s, step_s], needed, advice)
     if given != cases:
         return
     others = itertools.product((0.03, 0.7, 1.3, 9.1), (0.06, 0.25, 2.0))
@@ -37,7 +39,8 @@ def workers_needed(answer: Any) -> Iterator[Criterion]:
     workers = int(a_number(answer, 0.55, 0.2))
     job = Experiment(launcher="warm", ranks=1, dataset="photos", samples=20, batch_size=1)
     run = measure(job.replace(latency_s=0.5, sleep_s=0.2, num_workers=min(workers, 8)))
-    share, evidence = run.value("wait_share"), evidence_of(run)
+    share = run.value("wait_share")
+    evidence = evidence_of(run)
     what = f"Wait share of a real job with your {counted(workers, 'worker')}"
     if evidence.crowded:
         alone = evidence.wait_share_alone(evidence.all(Loader)[0])
@@ -48,7 +51,9 @@ def workers_needed(answer: Any) -> Iterator[Criterion]:
 
 def _read(dataset: Any, indices: list[int]) -> tuple[list[list[int]], float, float]:
     """Return the samples, the CPU seconds that they took, and the seconds of the quickest one."""
-    samples, times, cpu_before = [], [], time.thread_time()
+    samples = []
+    times = []
+    cpu_before = time.thread_time()
     for index in indices:
         began = time.perf_counter()
         samples.append(call(dataset.__getitem__, index))
@@ -72,8 +77,8 @@ def slow_line(answer: Any) -> Iterator[Criterion]:
     wanted, cpu_before_s, _ = _read(original, indices)
     same = samples == wanted
     advice = "The samples have changed. Find the same numbers, in a quicker way."
-    yield Criterion("Samples", "unchanged" if same else "changed", "unchanged", same, advice)
+    yield exactly("Samples", "unchanged" if same else "changed", "unchanged", advice)
     advice = "Reading a sample is not much quicker yet. Change the first line of the table."
     share = cpu_s / cpu_before_s
     what = "CPU time of a sample, as a share of the original's"
-    yield Criterion(what, f"{share:.0%}", "under 33%", share < 1 / 3, advice)
+    yield share_under(what, share, 1 / 3, advice)

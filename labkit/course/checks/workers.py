@@ -3,25 +3,25 @@
 from collections.abc import Iterator
 from typing import Any
 
-from labkit.analysis.results import Results
-from labkit.analysis.tables.rows import Loader
 from labkit.course.checks import scripts
-from labkit.course.checks.verdict import Criterion
+from labkit.course.checks.verdict import Criterion, exactly
+from labkit.lab.results import Results
+from labkit.measure.tables.rows import Loader
 
 
 def _two_workers(run: Results) -> Criterion:
     workers = max((loader.num_workers for loader in run.rows(Loader)), default=0)
-    return Criterion("Workers", workers, "2", workers == 2, "Keep `num_workers=2`.")
+    return exactly("Workers", workers, 2, "Keep `num_workers=2`.")
 
 
 def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
     watched = scripts.watch(answer, "end-the-deadlock", "lesson_catalogue.py")
     if hang := watched.problem("hang"):
         advice = f"It still hangs, with the library as the lesson wrote it. {hang.message}"
-        yield Criterion("hang", "found", "gone", False, advice)
+        yield exactly("hang", "found", "gone", advice)
         return
     run = watched.run
-    yield Criterion("hang", "gone", "gone", True, "")
+    yield exactly("hang", "gone", "gone", "")
     yield _two_workers(run)
     with_workers = {loader.loader for loader in run.rows(Loader) if loader.num_workers}
     read = int(run.epochs.loc[run.epochs["loader"].isin(with_workers), "samples"].sum())
@@ -30,7 +30,7 @@ def end_the_deadlock(answer: Any) -> Iterator[Criterion]:
         "Let the workers read all of `Catalogue()`, once, and leave the library's thread and its "
         "lock alone."
     )
-    yield Criterion("Samples that workers read", read, "400", read == 400, advice)
+    yield exactly("Samples that workers read", read, 400, advice)
     whole = locked == 400 and "refresh" in watched.locked
     yield Criterion("Samples read under the library's lock", locked, "400", whole, advice)
 
@@ -40,7 +40,7 @@ def fresh_workers(answer: Any) -> Iterator[Criterion]:
     yield _two_workers(watched.run)
     started = len(watched.run.workers)
     advice = "New workers would see the change, but each epoch would wait for them. Keep them persistent."
-    yield Criterion("Workers started in all", started, "2", started == 2, advice)
+    yield exactly("Workers started in all", started, 2, advice)
     asked = (25, 15, 12)  # After the script's own epochs, tapped.py asks for these.
     got = [sorted(text for batch in batches for text in batch) for batches in watched.passes[-3:]]
     texts = [f"Text {index} goes on and on and on and on." for index in range(100)]

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 HELD = "held"  # A file that is made at the moment when the script is held.
-_RECORD, _CONTENT = "record", "content"
+_RECORD = "record"
+_CONTENT = "content"
 
 
 def keep(copies: str, path: str, whole_folder: bool = False, temporary: bool = False) -> None:
@@ -48,6 +49,7 @@ def _keep_once(copies: str, path: str, temporary: bool) -> None:
 
 
 def _write_entry(path: str, entry: Path, temporary: bool) -> None:
+    """Record what is at a path, and copy it if it is a file. The record comes last, and whole."""
     record: dict[str, Any] = {"path": path, "t": time.time()}
     if not os.path.lexists(path):
         record["kind"] = "temporary" if temporary else "absent"
@@ -104,7 +106,9 @@ def _aside(path: Path) -> Path:
 
 
 def _restore(path: Path, record: dict[str, Any], entry: Path) -> None:
-    kind, copy = record["kind"], entry / _CONTENT
+    """Put one file, link or folder back as it was."""
+    kind = record["kind"]
+    copy = entry / _CONTENT
     if kind == "link" and path.is_symlink() and os.readlink(path) == record["target"]:
         return
     if kind == "file" and path.is_file() and _changed_by_another(path, entry):

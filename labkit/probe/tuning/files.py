@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..hooks import wrap
-from ..log import SCRATCH, TUNING
+from ..core.hooks import wrap
+from ..core.log import SCRATCH, TUNING
 from . import copies, shell
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -46,6 +46,7 @@ def install() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Keep a copy of each path that an audit event is about to change."""
     if event == "open":
         if arguments[2] & _WRITES:
             _keep(arguments[0])

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import events
-from ..hooks import wrap
-from ..log import guard
+from ..core.hooks import wrap
+from ..core.log import guard
+from . import messages
 
-parsed: list[events.Flag] = []
+parsed: list[messages.Flag] = []
 
 
 def install() -> None:
@@ -20,6 +20,7 @@ def install() -> None:
 def _parse(
     original: Callable[..., Any], parser: Any, args: Any = None, *more: Any, **kw: Any
 ) -> Any:
+    """Parse as usual, and note each option that has a whole number."""
     namespace, rest = original(parser, args, *more, **kw)
     with guard:
         words = sys.argv[1:]
@@ -28,8 +29,9 @@ def _parse(
         for action in parser._actions:
             value = getattr(namespace, action.dest, None)
             if action.option_strings and type(value) is int:
-                names, count = list(action.option_strings), len(args if is_tail else words)
+                names = list(action.option_strings)
+                count = len(args if is_tail else words)
                 parsed.append(
-                    events.Flag(names=names, dest=action.dest, value=value, from_end=count)
+                    messages.Flag(names=names, dest=action.dest, value=value, from_end=count)
                 )
     return namespace, rest

@@ -8,26 +8,30 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from .. import events, places, register, survey
-from ..epoch import Epoch, graph_nodes
-from ..hooks import wrap
-from ..log import clock, emit, guard
-from ..register import MODULE
-from ..walk import attributes, is_a
-from . import flags, orders, steps, trials
+from .. import channels
+from ..core import places
+from ..core.hooks import wrap
+from ..core.log import clock, emit, guard
+from ..core.walk import attributes, is_a
+from ..loader import register, survey
+from ..loader.epoch import Epoch, graph_nodes
+from ..loader.register import MODULE
+from . import flags, messages, orders, steps, trials
 from .state import State
 
-LOADER_AT = os.environ.get("LABKIT_TUNE_LOADER", "")
+LOADER_AT = os.environ.get(channels.LOADER_TO_TUNE, "")
 TIMED_S = 0.7  # Steps are timed for at least this long.
 # Reading without steps may be a pass for statistics, or the start of a burst. So it gets longer.
-STEPLESS_S, STEPLESS_BATCHES, STEPLESS_AT_MOST_S = 2, 130, 20
-MAX_GAPS, READ_AHEAD = 400, 12
+STEPLESS_S = 2
+STEPLESS_BATCHES = 130
+STEPLESS_AT_MOST_S = 20
+MAX_GAPS = 400
+READ_AHEAD = 12
 
 _observers: dict[int, Observer] = {}  # By the probe's number for the loader.
 _built_at: dict[int, list[str]] = {}  # By the id of a dataset: where its latest loader was built.
@@ -42,12 +46,10 @@ def install() -> None:
 
 
 def _build(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
-    """A framework builds the user's loader anew. The place to edit is still that of the first."""
+    """Note where a loader is built. If a framework builds it anew, keep the place of the user's own."""
     original(loader, *args, **kwargs)
     with guard:
-        callers = (
-            str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(sys._getframe(2))
-        )
+        callers = (place.module for place in places.stack())
         builder = next(name for name in callers if not name.startswith(("torch", "_labkit")))
         if builder.partition(".")[0] not in places.FRAMEWORKS and not trials.running:
             _built_at[id(loader.dataset)] = register.lines_of(loader)
@@ -57,7 +59,9 @@ def _build(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any
 
 class Observer:
     def __init__(self, loader: Any, epoch: Epoch) -> None:
-        self.loader, self.first_epoch, self.state = loader, epoch, State(loader)
+        self.loader = loader
+        self.first_epoch = epoch
+        self.state = State(loader)
         self.lines = register.lines_of(loader)
         self.key = json.dumps([self.lines[:1], type(loader.dataset).__name__])
         self.wanted: bool | None = None
@@ -66,16 +70,18 @@ class Observer:
         self.gaps: list[steps.Gap] = []
         self.crowded: list[steps.Gap] = []  # Steps that were timed beside busy threads.
         self.crowd: steps.Crowd | None = None
-        self.batches, self.began = 0, clock()
+        self.batches = 0
+        self.began = clock()
         self.given: tuple[float, float, int | None] | None = None
 
     def asked(self) -> None:
-        """End the step that began with the last batch."""
+        """End the step that began with the last batch, and decide whether this loader is `wanted`."""
         torch = sys.modules["torch"]
         if self.given is not None and len(self.gaps) < MAX_GAPS:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Else part of the step hides in the wait for data.
-            wall_s, cpu_s = time.perf_counter() - self.given[0], time.process_time() - self.given[1]
+            wall_s = time.perf_counter() - self.given[0]
+            cpu_s = time.process_time() - self.given[1]
             gap = steps.Gap(wall_s, cpu_s, graph_nodes() != self.given[2])
             (self.crowded if self.crowd else self.gaps).append(gap)
         if self.crowd:
@@ -84,9 +90,10 @@ class Observer:
         if self.wanted is None or (not self.wanted and torch.is_grad_enabled() and not LOADER_AT):
             named = any(f"/{line}".endswith(f"/{LOADER_AT}") for line in self.lines)
             self.wanted = named if LOADER_AT else torch.is_grad_enabled()
-            emit(events.Seen(self.key, "".join(self.lines[:1]), self.wanted))
+            emit(messages.Seen(self.key, "".join(self.lines[:1]), self.wanted))
 
     def got(self, batch: Any, epoch: Epoch) -> None:
+        """Note a batch that the script is about to get, and begin to time its step."""
         self.batches += 1
         if self.batches == 1:
             self.began = clock()
@@ -108,7 +115,8 @@ class Observer:
 
     def is_timed(self, epoch: Epoch, at_end: bool) -> bool:
         """Return whether enough of the script's steps have been seen."""
-        count, seconds = len(self.gaps), clock() - self.began
+        count = len(self.gaps)
+        seconds = clock() - self.began
         if count == MAX_GAPS and self.batches % 100 and not at_end:
             return False
         if burst := steps.burst(self.gaps):
@@ -123,15 +131,17 @@ class Observer:
         long = seconds > (STEPLESS_S if count >= STEPLESS_BATCHES else STEPLESS_AT_MOST_S)
         return count > steps.WARM_UP and long and not ends_soon
 
-    def describe(self, round_: int) -> events.Held:
-        loader, torch = self.loader, sys.modules["torch"]
+    def describe(self, round_: int) -> messages.Held:
+        """Return all that `tune` needs to know of the loader and its script."""
+        loader = self.loader
+        torch = sys.modules["torch"]
         context = loader.multiprocessing_context
         needing_workers = {
             "timeout": 0,
             "persistent_workers": False,
             "multiprocessing_context": None,
         }
-        return events.Held(
+        return messages.Held(
             round=round_,
             key=self.key,
             lines=self.lines,
@@ -174,16 +184,13 @@ def _is_under_a_main_guard() -> bool:
     """Return whether the script's top level is at a line under `if __name__ == "__main__":`."""
     if sys.modules["multiprocessing"].parent_process() is not None:
         return True
-    top = vars(sys.modules["__main__"])
-    for frame, line in traceback.walk_stack(
-        sys._current_frames()[threading.main_thread().ident or 0]
-    ):
-        file = frame.f_code.co_filename
-        if frame.f_globals is top and frame.f_code.co_name == "<module>" and places.is_users(file):
-            with open(file, "rb") as source:
+    for place in places.of_main_thread():
+        at_top = place.module == "__main__" and place.function == "<module>"
+        if at_top and places.is_users(place.file):
+            with open(place.file, "rb") as source:
                 tests = [n for n in ast.walk(ast.parse(source.read())) if isinstance(n, ast.If)]
             guards = [test for test in tests if "'__name__'" in ast.dump(test.test)]
-            return any(one.lineno <= line <= (one.end_lineno or 0) for one in guards)
+            return any(test.lineno <= place.line <= (test.end_lineno or 0) for test in guards)
     return True
 
 
@@ -202,6 +209,7 @@ def _observer_of(iterator: Any) -> tuple[Observer | None, Any]:
 
 
 def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Note the script's first batches of indices, which each trial reads again."""
     index = original(iterator, *args, **kwargs)
     if trials.running:
         return index
@@ -212,6 +220,7 @@ def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwarg
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
+    """Time the script's steps around `next`, and hold it here when enough have been timed."""
     observer, epoch = (None, None) if trials.running else _observer_of(iterator)
     if observer is None or epoch is None:
         return original(iterator)
@@ -222,11 +231,13 @@ def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
     _hold_if_due(observer, iterator, at_end=False)
     try:
         if threading.current_thread() is not threading.main_thread() and not observer.batches:
-            # A thread that reads ahead feels the step only while it has batches to spare.
-            count = min(READ_AHEAD, (epoch.about.expected_batches or READ_AHEAD + 1) - 1)
-            if epoch.indexed and iterator not in _read_ahead:
+            # The script reads in a thread, which hands batches to its loop through a queue. The
+            # time between two calls is a step only while that queue is full, so read some early.
+            expected = epoch.about.expected_batches
+            count = min(READ_AHEAD, expected - 1) if expected else READ_AHEAD  # Not the last one.
+            if epoch.indexed and iterator not in _read_ahead:  # A stream may keep state.
                 _read_ahead[iterator] = _ReadAhead(original, iterator, count)
-        ahead = _read_ahead.get(iterator)
+        ahead = _read_ahead.get(iterator)  # It is false once it is empty.
         batch = ahead.take() if ahead else original(iterator)
     except StopIteration:
         _hold_if_due(observer, iterator, at_end=True)
@@ -254,6 +265,7 @@ class _ReadAhead(deque[Any]):
 
 
 def _hold_if_due(observer: Observer, iterator: Any, at_end: bool) -> None:
+    """Hold the script if a rank has proposed this loader, or if `tune` is stopping."""
     due = False
     with guard:
         if observer.is_timed(_observer_of(iterator)[1], at_end):

@@ -1,30 +1,32 @@
-"""The two files in the scratch folder through which a tuning's ranks learn what to do."""
+"""Reads the two files through which a tuning's ranks learn what to do."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 from typing import Any
 
-from ..log import SCRATCH
-
-ORDERS = "orders"  # From `labkit.tuning.session`.
-_PROPOSAL = os.path.join(SCRATCH, "loader-to-tune")  # From the first rank that has timed its steps.
+from .. import channels
+from ..core.log import scratch_file
 
 
 def read() -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError), open(os.path.join(SCRATCH, ORDERS)) as file:
+    """Return the latest order from `labkit.tuning.session`."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(scratch_file(channels.TRIAL_ORDERS)) as file,
+    ):
         return json.load(file)
     return {}
 
 
 def propose(key: str) -> None:
-    with contextlib.suppress(OSError), open(_PROPOSAL, "x") as file:
+    """Propose a loader for tuning, unless a rank has already proposed one."""
+    with contextlib.suppress(OSError), open(scratch_file(channels.PROPOSAL), "x") as file:
         file.write(key)
 
 
 def proposed() -> str | None:
-    with contextlib.suppress(OSError), open(_PROPOSAL) as file:
+    with contextlib.suppress(OSError), open(scratch_file(channels.PROPOSAL)) as file:
         return file.read()
     return None

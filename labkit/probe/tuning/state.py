@@ -9,8 +9,8 @@ import textwrap
 import types
 from typing import Any
 
-from .. import handles, survey
-from ..walk import BY_NAME, WORKER_BUDGET, attributes, is_a, is_users_class, names_used, walk
+from ..core.walk import BY_NAME, COMPARISON, attributes, is_a, is_users_class, names_used, walk
+from ..loader import handles, survey
 
 _HANDLE_METHODS = {"close", "release", "commit"}
 
@@ -20,7 +20,7 @@ class State:
 
     def __init__(self, loader: Any) -> None:
         self.stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
-        self.nodes = list(walk(survey.parts(loader), budget=WORKER_BUDGET, peek=2))
+        self.nodes = list(walk(survey.parts(loader), COMPARISON))
         objects = [n for n in self.nodes if n.pickled and not issubclass(type(n.value), BY_NAME)]
         self.fields = [(node, attributes(node.value)) for node in objects]
         self.empty = [n.value for n in objects if type(n.value) in (dict, list) and not n.value]
@@ -33,20 +33,23 @@ class State:
                 counts = type(before.get(name)) in (int, float, str) and "pid" not in name
                 if counts and (type(now) is not type(before[name]) or now != before[name]):
                     found.append(f"{node.path}.{name}")
-        for node in self.nodes if self.stream else ():
-            if node.path.endswith(".__iter__") and type(node.value) is types.FunctionType:
-                steps = dis.get_instructions(node.value)
-                stored = [s.argval for s in steps if s.opname in ("STORE_ATTR", "STORE_GLOBAL")]
-                found += [node.path.removesuffix("__iter__") + name for name in stored]
-            elif node.pickled and hasattr(type(node.value), "__next__"):
-                found.append(node.path)
+        if self.stream:
+            for node in self.nodes:
+                if node.path.endswith(".__iter__") and type(node.value) is types.FunctionType:
+                    steps = dis.get_instructions(node.value)
+                    stored = [s.argval for s in steps if s.opname in ("STORE_ATTR", "STORE_GLOBAL")]
+                    found += [node.path.removesuffix("__iter__") + name for name in stored]
+                elif node.pickled and hasattr(type(node.value), "__next__"):
+                    found.append(node.path)
         return found
 
     def is_plainly_split(self) -> bool:
         """Return whether a stream's code splits in a usual way, and never leaves a loop early."""
         functions = [node.value for node in self.nodes if self.stream and names_used(node.value)]
         try:
-            trees = [ast.parse(textwrap.dedent(inspect.getsource(one))) for one in functions]
+            trees = [
+                ast.parse(textwrap.dedent(inspect.getsource(function))) for function in functions
+            ]
         except (OSError, SyntaxError):
             return False
         nodes = [node for tree in trees for node in ast.walk(tree)]

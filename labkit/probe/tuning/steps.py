@@ -11,11 +11,12 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import events
-from ..background import start_thread
-from ..walk import is_tensor, walk
+from ..core.background import start_thread
+from ..core.walk import BATCH, is_tensor, walk
+from . import messages
 
-WARM_UP, ENOUGH = 3, 4  # Steps that are left out, and the fewest that are timed.
+WARM_UP = 3  # The first steps, which are left out.
+ENOUGH = 4  # The fewest steps that are timed.
 NO_STEP_S = 0.0002
 WORK_S = 0.005  # Where no model trains, a gap of this length counts as a step.
 
@@ -38,11 +39,12 @@ def burst(gaps: list[Gap]) -> int | None:
     return last - before if abs((last - before) - (before - earlier)) <= 1 else None
 
 
-def usual(gaps: list[Gap], crowded: list[Gap]) -> events.Step | None:
+def usual(gaps: list[Gap], crowded: list[Gap]) -> messages.Step | None:
     """Return the usual step. Warm-up is left out, and so are pauses, such as an evaluation."""
     count = burst(gaps) or 1
     if count > 1:
-        chosen, per_step = gaps[-count:], 1
+        chosen = gaps[-count:]
+        per_step = 1
     else:
         chosen = gaps[WARM_UP:] or gaps[-1:]
         longest_s = 5 * statistics.median([gap.wall_s for gap in chosen] or [0])
@@ -50,11 +52,13 @@ def usual(gaps: list[Gap], crowded: list[Gap]) -> events.Step | None:
         per_step = len(chosen)
     if not chosen:
         return None
-    wall_s, cpu_s = sum(gap.wall_s for gap in chosen), sum(gap.cpu_s for gap in chosen)
+    wall_s = sum(gap.wall_s for gap in chosen)
+    cpu_s = sum(gap.cpu_s for gap in chosen)
     if wall_s < NO_STEP_S * per_step and not chosen[-1].trained:
-        wall_s, cpu_s = 1e-6 * per_step, 0.0  # That time is the probe's own.
+        wall_s = 1e-6 * per_step  # That time is the probe's own.
+        cpu_s = 0
     crowded_s = statistics.median(gap.wall_s for gap in crowded) if crowded else None
-    return events.Step(
+    return messages.Step(
         burst=count, wall_s=wall_s / per_step, cpu_s=cpu_s / per_step, crowded_s=crowded_s
     )
 
@@ -91,11 +95,14 @@ class Imitation:
     step gets the share of such work that makes it as slow in a crowd as the real one was.
     """
 
-    def __init__(self, step: events.Step, on_gpu: bool) -> None:
+    def __init__(self, step: messages.Step, on_gpu: bool) -> None:
         torch = sys.modules["torch"]
-        self.burst, self.on_gpu, self.wall_s = step["burst"], on_gpu, step["wall_s"]
+        self.burst = step["burst"]
+        self.on_gpu = on_gpu
+        self.wall_s = step["wall_s"]
         self.first_copies: list[float] = []  # With the script's own settings. Its step has one.
-        self.busy_s, self.parallel_share = min(step["cpu_s"], step["wall_s"]), 0.0
+        self.busy_s = min(step["cpu_s"], step["wall_s"])
+        self.parallel_share = 0.0
         self.serial = functools.partial(zlib.crc32, bytes(2**14))
         self.serial_s = _seconds(self.serial, 200)
         if step["crowded_s"] is None:
@@ -117,6 +124,7 @@ class Imitation:
             time.sleep(self.wall_s - self.busy_s)
 
     def _compute(self, seconds: float, parallel_share: float) -> None:
+        """Compute for so many seconds, a share of them on all of torch's threads."""
         turns = round(seconds * parallel_share / self.parallel_s) if parallel_share else 0
         serial = round(seconds * (1 - parallel_share) / self.serial_s / max(1, turns))
         for _ in range(max(1, turns)):
@@ -128,7 +136,7 @@ class Imitation:
     def _on_a_gpu(self, batch: Any) -> None:
         """Copy the batch for real, which pinning makes quicker. Then wait as CUDA does, by spinning."""
         began = time.perf_counter()
-        for node in walk({"": batch}, budget=200):
+        for node in walk({"": batch}, BATCH):
             if node.pickled and is_tensor(node.value):
                 node.value.cuda()
         copied = time.perf_counter()

@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from .. import errors, events, places, progress, register, survey
-from ..hooks import after_import
-from ..log import clock, emit
-from ..stacks import DATA, PROBE
-from ..walk import attributes
-from . import orders, steps
+from ..core import places, progress
+from ..core.hooks import after_import
+from ..core.log import clock, emit
+from ..core.stacks import DATA, PROBE
+from ..core.walk import attributes
+from ..loader import errors, register, survey
+from . import messages, orders, steps
 
 if TYPE_CHECKING:
     from .observer import Observer
@@ -32,14 +33,17 @@ def install() -> None:
 
 
 def _note_what_a_worker_asks(module: Any) -> None:
-    """A stream that never asks how many workers there are cannot be sharing itself out."""
+    """Report a worker's first use of `id` and `num_workers` in its `WorkerInfo`.
+
+    A stream that never asks how many workers there are cannot be sharing itself out.
+    """
 
     def attribute(info: Any, name: str) -> Any:
         if name in ("id", "num_workers") and name not in _asked:
             file = sys._getframe(1).f_code.co_filename
             if DATA not in file and not file.startswith(PROBE):
                 _asked.add(name)
-                emit(events.AskedWorkerInfo(name, by_library=not places.is_users(file)))
+                emit(messages.AskedWorkerInfo(name, by_library=not places.is_users(file)))
         return object.__getattribute__(info, name)
 
     module.WorkerInfo.__getattribute__ = attribute
@@ -49,7 +53,9 @@ def hold(observer: Observer, iterator: Any) -> None:
     """Wait for trials and run them. Return only if the script must first take another step."""
     global running
     sys.stdout.flush()
-    round_, trials, number = orders.read().get("round", 0), None, 0
+    round_ = orders.read().get("round", 0)
+    trials = None
+    number = 0
     emit(observer.describe(round_))
     while True:
         try:
@@ -57,14 +63,15 @@ def hold(observer: Observer, iterator: Any) -> None:
             if order.get("round", round_) != round_:
                 return
             if order.get("number", 0) > number:
-                number, running = order["number"], True
+                number = order["number"]
+                running = True
                 trials = trials or _Trials(observer, iterator, order)
                 trials.run(order)
             time.sleep(0.005)
         except BaseException as error:  # The script's own signal handlers may raise here too.
             if not running:
                 raise
-            emit(events.TrialEnded(number, clock(), [], failure=errors.brief(error)))
+            emit(messages.TrialEnded(number, clock(), [], failure=errors.brief(error)))
 
 
 class _Indices:
@@ -73,16 +80,15 @@ class _Indices:
     def __init__(self, sampler: Any, first: list[Any]) -> None:
         # Accelerate wraps the sampler of a resumed epoch. The later epochs are whole.
         resumed = type(sampler).__name__ == "SkipBatchSampler"
-        self.sampler, self.first = (
-            attributes(sampler)["batch_sampler"] if resumed else sampler,
-            first,
-        )
+        self.sampler = attributes(sampler)["batch_sampler"] if resumed else sampler
+        self.first = first
         self.length: int | None = None
         with contextlib.suppress(TypeError, NotImplementedError):
             self.length = len(self.sampler)
         self.unread = self._later_epochs()
 
     def _later_epochs(self) -> Iterator[Any]:
+        """Yield the sampler's indices, epoch after epoch, without those that the script has read."""
         for epoch in itertools.count():
             count = 0
             for count, index in enumerate(self.sampler, 1):
@@ -108,13 +114,15 @@ class _Trials:
             iterator._shutdown_workers()
             getattr(iterator, "_task_info", {}).clear()
         gc.collect()  # Else one may fall due in some trial's forked workers, and not in another's.
-        self.observer, self.indices = observer, None
+        self.observer = observer
+        self.indices = None
         if not observer.state.stream:
             self.indices = _Indices(observer.loader._index_sampler, observer.indices)
         self.step = steps.Imitation(order["step"], sys.modules["torch"].cuda.is_initialized())
 
     def run(self, order: dict[str, Any]) -> None:
-        ended = events.TrialEnded(order["number"], clock(), [])
+        """Run one trial, and report its end."""
+        ended = messages.TrialEnded(order["number"], clock(), [])
         loader = None
         try:
             self.observer.state.restore()
@@ -134,23 +142,27 @@ class _Trials:
 
     def _loader(self, order: dict[str, Any]) -> Any:
         """Return a plain DataLoader that differs from the script's in the order's settings alone."""
-        own, options = self.observer.loader, dict(order["settings"])
+        user_loader = self.observer.loader
+        options = dict(order["settings"])
         method = options.pop("start_method")
         if options["num_workers"]:
-            options["multiprocessing_context"] = method or own.multiprocessing_context
-            options["timeout"] = own.timeout or order["timeout_s"]
+            options["multiprocessing_context"] = method or user_loader.multiprocessing_context
+            options["timeout"] = user_loader.timeout or order["timeout_s"]
         else:
             del options["prefetch_factor"]
         if self.indices is None:
-            options.update(batch_size=own.batch_size, drop_last=own.drop_last)
-        elif own.batch_sampler is None:
+            options.update(batch_size=user_loader.batch_size, drop_last=user_loader.drop_last)
+        elif user_loader.batch_sampler is None:
             options.update(batch_size=None, sampler=self.indices)
         else:
             options["batch_sampler"] = self.indices
-        if not getattr(own, "in_order", True):
+        if not getattr(user_loader, "in_order", True):
             options["in_order"] = False
         loader = sys.modules["torch.utils.data"].DataLoader(
-            own.dataset, collate_fn=own.collate_fn, worker_init_fn=own.worker_init_fn, **options
+            user_loader.dataset,
+            collate_fn=user_loader.collate_fn,
+            worker_init_fn=user_loader.worker_init_fn,
+            **options,
         )
         loader._labkit_trial = order["number"]
         register.lines_of(loader)[:] = self.observer.lines
@@ -159,17 +171,17 @@ class _Trials:
     def _read(self, loader: Any, order: dict[str, Any], digests: list[str | None]) -> bool:
         """Read one pass, or the order's number of batches. Return whether the pass came to its end."""
         iterator = iter(loader)
-        epoch, burst = iterator._labkit_epoch, self.step.burst
+        epoch = iterator._labkit_epoch
+        burst = self.step.burst
         try:
             if not epoch.number:
-                with_a_batch = getattr(iterator, "_workers", [])[
-                    : getattr(iterator, "_send_idx", 0)
-                ]
-                _wait_until_begun(with_a_batch, order["timeout_s"])
+                asked = getattr(iterator, "_send_idx", 0)  # Any further workers have no batch.
+                _wait_until_begun(getattr(iterator, "_workers", [])[:asked], order["timeout_s"])
             if burst > 1:
                 wait_until_idle(epoch.workers)  # Each later burst finds the queues filled too.
             with_step = order["with_step"] and self.step.wall_s > steps.NO_STEP_S / 10
-            look_at, late = 0.0, clock() + order["at_most_s"]
+            look_at = 0.0
+            late = clock() + order["at_most_s"]
             for count, batch in enumerate(iterator, 1):
                 if count <= COMPARED:
                     digests.append(survey.fingerprint(batch))
@@ -189,21 +201,20 @@ class _Trials:
                 iterator._shutdown_workers()
 
 
-def _batch_of(worker: int) -> events.Batch | None:
-    return progress.batch_in(progress.table()[progress.slot_of(worker)], worker)
-
-
 def _wait_until_begun(workers: list[Any], timeout_s: float) -> None:
     """Wait until every worker reads. Until then, imports take the cores and the pace says nothing."""
     deadline = clock() + timeout_s
-    busy = [one for one in workers if hasattr(one, "pid")]
-    while clock() < deadline and any(one.is_alive() and not _batch_of(one.pid) for one in busy):
+    busy = [worker for worker in workers if hasattr(worker, "pid")]
+    while clock() < deadline and any(
+        worker.is_alive() and not progress.batch_of(worker.pid) for worker in busy
+    ):
         time.sleep(0.002)
 
 
 def wait_until_idle(workers: list[int]) -> None:
-    idle, deadline = 0, clock() + 30
+    idle = 0
+    deadline = clock() + 30
     while workers and idle < 3 and clock() < deadline:
-        batches = filter(None, map(_batch_of, workers))
+        batches = filter(None, map(progress.batch_of, workers))
         idle = 0 if any(batch["reading"] for batch in batches) else idle + 1
         time.sleep(0.003)

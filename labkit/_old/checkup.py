@@ -1,1 +1,0 @@
-from labkit.api.doctor import Checkup, Item, doctor

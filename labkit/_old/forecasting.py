@@ -1,1 +1,0 @@
-from labkit.api.forecast import Forecast, forecast

@@ -1,2 +1,0 @@
-from labkit.api.report import report
-from labkit.views.report import Report

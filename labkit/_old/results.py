@@ -1,1 +1,0 @@
-from labkit.analysis.results import Results, _Entry, load

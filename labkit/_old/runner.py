@@ -1,1 +1,0 @@
-from labkit import RunWarning, last_results, run, run_together, sweep

@@ -1,1 +1,0 @@
-from labkit.records.run import Run

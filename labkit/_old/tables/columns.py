@@ -1,1 +1,0 @@
-from labkit.analysis.tables.columns import COLUMNS, MEASURES, MEMORY, PHASES

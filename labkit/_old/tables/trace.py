@@ -1,1 +1,0 @@
-from labkit.analysis.tables.trace import Trace

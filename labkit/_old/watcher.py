@@ -1,1 +1,0 @@
-from labkit.api.watch import watch

@@ -1,1 +1,0 @@
-"""Records to tables, tables to findings, and the `Results` that holds them."""

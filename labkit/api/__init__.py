@@ -1,1 +1,0 @@
-"""The functions that a user calls, a file each."""

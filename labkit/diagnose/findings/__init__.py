@@ -1,0 +1,9 @@
+"""The findings. Each is one function, registered with `@finding`, in the file of its topic.
+
+A false alarm is worse than a miss, so a "problem" needs measured evidence of its cause.
+"""
+
+from labkit.diagnose.findings.check import CHECKS, Found, finding
+from labkit.diagnose.findings.evidence import Evidence, grouped
+
+__all__ = ["CHECKS", "Evidence", "Found", "finding", "grouped"]

@@ -1,9 +1,0 @@
-"""macOS."""
-
-from labkit.host.base import System
-
-
-class MacOS(System):
-    name = "macOS"
-    job_variables = {"GLOO_SOCKET_IFNAME": "lo0"}
-    shows_others_uss = False

@@ -52,6 +52,12 @@ def stage(name: str) -> None:
         emit(events.Stage(name, rss_kib=sizes[b"VmRSS:"], anonymous_kib=sizes.get(b"RssAnon:")))
 
 
+def in_a_group() -> bool:
+    """Return whether this process has joined a process group. torch must have been imported."""
+    distributed = sys.modules["torch"].distributed
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def method_origin() -> str:
     """Return why this process has the default start method that it has."""
     return _method_origin

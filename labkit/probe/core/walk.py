@@ -134,6 +134,11 @@ def names_used(value: Any) -> set[str]:
     return {name for code in _with_nested(value.__code__) for name in code.co_names}
 
 
+def names_in(nodes: list[Node]) -> set[str]:
+    """Return the names in all of the user's functions that a walk has reached."""
+    return {name for node in nodes for name in names_used(node.value)}
+
+
 @functools.lru_cache(256)
 def _globals_read(function: types.CodeType) -> set[str]:
     """Return the global names that code reads, without attributes such as `self.epoch`."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from .. import events
 from ..core.log import emit, guard
-from ..core.walk import IN_WORKER, Node, names_used, walk
+from ..core.process import in_a_group
+from ..core.walk import IN_WORKER, Node, names_in, names_used, walk
 from . import handles
 from .survey import fingerprint
 
@@ -46,9 +46,7 @@ class FirstBatches:
 
     def _is_a_ranks_first(self) -> bool:
         """Return whether this is the first epoch of a rank in a group. Alone, it repeats no other's draws."""
-        group = sys.modules["torch"].distributed
-        first = self.key is not None and self.key[1] == 0
-        return first and group.is_available() and group.is_initialized()
+        return self.key is not None and self.key[1] == 0 and in_a_group()
 
     def fetching(self) -> None:
         """Note the state before a rank's first fetch.
@@ -108,7 +106,7 @@ class FirstBatches:
     def _report_states(self, moved: dict[str, list[Any]]) -> None:
         """Report the generators and files that have moved, and what the dataset's code does with such."""
         self.reported = moved
-        names = {name for node in self.nodes for name in names_used(node.value)}
+        names = names_in(self.nodes)
         files = [n.path for n in self.nodes if n.path in moved and handles.is_file(n.value)]
         if moved:
             states = events.States(

@@ -10,7 +10,7 @@ from typing import Any
 from .. import events
 from ..core.hooks import after_call, before_call, wrap
 from ..core.log import emit, guard
-from ..core.process import stage
+from ..core.process import in_a_group, stage
 from ..core.walk import attributes
 from . import survey
 
@@ -36,8 +36,7 @@ def weights() -> str | None:
 
     Those on a GPU are not read, since that would wait for it.
     """
-    distributed = sys.modules["torch"].distributed
-    if _first_ranks or not (distributed.is_available() and distributed.is_initialized()):
+    if _first_ranks or not in_a_group():
         return None
     groups = attributes(_optimizer and _optimizer()).get("param_groups", [])
     parameters = [parameter for group in groups for parameter in group["params"]][:MAX_PARAMETERS]

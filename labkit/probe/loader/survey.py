@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 from .. import events
@@ -26,7 +25,7 @@ from ..core.walk import (
     is_array,
     is_tensor,
     length,
-    names_used,
+    names_in,
     walk,
 )
 from . import lengths
@@ -97,7 +96,7 @@ def dataset(nodes: list[Node], about: events.Loader) -> None:
         for path, (segment, size) in list(shared.items())[:5]
     ]
     about.digest = digest(contents)
-    about.reads_rank = bool(_names(nodes) & {"get_rank", "environ", "getenv"})
+    about.reads_rank = bool(names_in(nodes) & {"get_rank", "environ", "getenv"})
     about.gpu_tensors = on_gpu[:5]
 
 
@@ -181,10 +180,6 @@ def unpicklable(loader: Any) -> tuple[str, str, str | None] | None:
             if kind is not types.MethodType and kind.__name__ != "partial":
                 return node.path, kind.__qualname__, None
     return None
-
-
-def _names(nodes: Iterable[Node]) -> set[str]:
-    return {name for node in nodes for name in names_used(node.value)}
 
 
 def _is_sampler(value: Any) -> bool:

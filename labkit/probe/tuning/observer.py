@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import channels
 from ..core import places
@@ -57,6 +57,14 @@ def _build(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any
             register.lines_of(loader)[:] = lines
 
 
+class _Clocks(NamedTuple):
+    """The clocks and autograd's count of nodes, as the script was given a batch."""
+
+    wall_s: float
+    cpu_s: float
+    graph_nodes: int | None
+
+
 class Observer:
     def __init__(self, loader: Any, epoch: Epoch) -> None:
         self.loader = loader
@@ -72,7 +80,7 @@ class Observer:
         self.crowd: steps.Crowd | None = None
         self.batches = 0
         self.began = clock()
-        self.given: tuple[float, float, int | None] | None = None
+        self.given: _Clocks | None = None
 
     def asked(self) -> None:
         """End the step that began with the last batch, and decide whether this loader is `wanted`."""
@@ -80,9 +88,9 @@ class Observer:
         if self.given is not None and len(self.gaps) < MAX_GAPS:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Else part of the step hides in the wait for data.
-            wall_s = time.perf_counter() - self.given[0]
-            cpu_s = time.process_time() - self.given[1]
-            gap = steps.Gap(wall_s, cpu_s, graph_nodes() != self.given[2])
+            wall_s = time.perf_counter() - self.given.wall_s
+            cpu_s = time.process_time() - self.given.cpu_s
+            gap = steps.Gap(wall_s, cpu_s, graph_nodes() != self.given.graph_nodes)
             (self.crowded if self.crowd else self.gaps).append(gap)
         if self.crowd:
             self.crowd.stop()
@@ -103,7 +111,7 @@ class Observer:
             trials.wait_until_idle(epoch.workers)  # So the step has the cores to itself.
         if self._needs_a_crowd():
             self.crowd = steps.Crowd(at_most_s=10 * self.gaps[-1].wall_s)
-        self.given = time.perf_counter(), time.process_time(), graph_nodes()
+        self.given = _Clocks(time.perf_counter(), time.process_time(), graph_nodes())
 
     def _needs_a_crowd(self) -> bool:
         """Return whether the step computes on several cores, and has been timed only alone."""

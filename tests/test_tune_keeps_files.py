@@ -112,6 +112,14 @@ def test_what_a_launch_script_writes_is_put_back():
     assert [file.read_text() for file in files] == ["mine"] * 3
 
 
+def test_what_a_script_inside_a_launch_script_writes_is_put_back():
+    files = [Path(write(name, "mine")) for name in ("log", "old.sh")]
+    write("inner.sh", 'echo trains > "$LOG"; rm old.sh; false && bash launch.sh')
+    with pytest.raises(labkit.LabkitError, match="no torch DataLoader"):
+        labkit.tune(["bash", write("launch.sh", "export LOG=log; bash inner.sh; true")])
+    assert [file.read_text() for file in files] == ["mine"] * 2
+
+
 @pytest.mark.quick
 def test_what_another_job_adds_to_a_file_meanwhile_is_not_lost():
     log, kept = Path(write("log", "before")).absolute(), Path("kept")

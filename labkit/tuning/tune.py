@@ -39,7 +39,8 @@ FOR_REAL = (
     "Your command will run for real for a few steps. It is then held for the trials, and killed. Files "
     "that it changes are put back, and new ones are listed. labkit cannot undo what goes to a server, "
     "such as a tracking server or a remote database, or what unknown native code, or a program other "
-    "than the shell, rm, mv, cp and tee, writes. Ctrl-C gives the best so far."
+    "than the shell, rm, mv, cp and tee, writes. Nor can it follow a path that a shell computes, "
+    "such as $1 or $(pwd)/log. Ctrl-C gives the best so far."
 )
 
 

@@ -16,15 +16,23 @@ _BEFORE_A_COMMAND = ("then", "else", "do", "{", "exec")
 
 def changed_by(words: list[str], folder: str) -> Iterator[str]:
     """Yield the paths that a command changes, if it is run in a folder."""
+    return _in_command(words, folder, dict(os.environ), callers=())
+
+
+def _in_command(
+    words: list[str], folder: str, variables: dict[str, str], callers: tuple[str, ...]
+) -> Iterator[str]:
+    """Yield what one command changes. `callers` are the scripts that led to it, and are not read again."""
     program = os.path.basename(words[0])
     if program in ("sh", "bash", "zsh") and "-c" in words[1:-1]:
-        yield from changed_by_script(words[words.index("-c") + 1], folder)
+        yield from _in_script(words[words.index("-c") + 1], folder, variables, callers)
         return
     arguments = [os.path.join(folder, word) for word in words[1:] if not word.startswith("-")]
     for script in (os.path.join(folder, words[0]), *arguments[:1]):
-        if script.endswith(".sh") and os.path.isfile(script):
-            with open(script, errors="replace") as file:
-                yield from changed_by_script(file.read(), folder)
+        real = os.path.realpath(script)
+        if script.endswith(".sh") and os.path.isfile(real) and real not in callers:
+            with open(real, errors="replace") as file:
+                yield from _in_script(file.read(), folder, variables, (*callers, real))
     if program in _WRITE_INTO_THE_LAST and arguments:
         target = arguments.pop()
         if os.path.isdir(target) and not os.path.islink(target):
@@ -36,9 +44,11 @@ def changed_by(words: list[str], folder: str) -> Iterator[str]:
         yield from (path for path in arguments if not (makes_only and os.path.isdir(path)))
 
 
-def changed_by_script(text: str, folder: str) -> Iterator[str]:
+def _in_script(
+    text: str, folder: str, inherited: dict[str, str], callers: tuple[str, ...]
+) -> Iterator[str]:
     """Yield the paths that shell code changes. It follows `cd` and plain variables, and runs nothing."""
-    variables = dict(os.environ)
+    variables = dict(inherited)
     for raw in _commands(text):
         words: list[str] = []
         redirected = False
@@ -58,8 +68,8 @@ def changed_by_script(text: str, folder: str) -> Iterator[str]:
             redirected = word in (">", ">>", "&>", "&>>", ">|")
         if len(words) == 2 and words[0] == "cd":
             folder = os.path.join(folder, words[1])
-        elif words and not any(word.endswith(".sh") for word in words[:2]):  # It may be this one.
-            yield from changed_by(words, folder)
+        elif words:
+            yield from _in_command(words, folder, variables, callers)
 
 
 def _commands(text: str) -> Iterator[list[str]]:

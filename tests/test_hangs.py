@@ -167,9 +167,10 @@ def test_a_rank_that_waits_for_one_that_has_exited():
 
 @full
 def test_a_crowded_machine_gives_no_alarm(capfd):
+    # Linux may share the cores out between sessions, so each of these gets its own.
     load = [
-        subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        for _ in range(40 * os.cpu_count())
+        subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+        for _ in range(20 * os.cpu_count())
     ]
     try:
         began = time.time()

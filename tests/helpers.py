@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+import labkit
 
 ROOT = Path(__file__).parents[1]
 CASES, FIXTURES = ROOT / "tests/cases", ROOT / "tests/fixtures"
@@ -138,3 +141,18 @@ def listening_addresses():
         yield addresses
     finally:
         done.set()
+
+
+def watch_with_a_port(packages, *script, out="run"):
+    """Watch two ranks of a plain torchrun, or skip the test if it lacks a package."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
+    ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*LABKIT, "watch", "--out", out, "--seconds", "400", "--", *ranks, *script]
+    # torchrun's store listens on every interface, so it gets a network that has only loopback.
+    done = call(isolated("ip link set lo up", command, kind="--net"))
+    assert done.returncode == 0, done.stderr
+    results = labkit.load(out)
+    only(results)
+    return results

@@ -79,7 +79,7 @@ def test_every_solution_passes_on_a_busy_machine(stem):
     assert all(text.startswith("Passed.") for text in verdicts), verdicts
 
 
-SLOW = ("02", "03", "04", "11", "12")  # These run scripts or a tuning, even on their recordings.
+SLOW = ("02", "03", "04", "12", "13")  # These run scripts or a tuning, even on their recordings.
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_copying_the_lessons_keeps_a_learners_work(tmp_path):
     workspace.copy_lessons(tmp_path)
     assert Path("05_start_methods.ipynb").read_text() == "mine"
     assert (
-        len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 13
+        len(list(tmp_path.glob("*.ipynb"))) == len(list(tmp_path.glob("solutions/*.ipynb"))) == 14
     )
 
 
@@ -212,7 +212,7 @@ def test_the_handout_is_one_file_that_needs_no_network():
 
 @pytest.mark.quick
 def test_the_summary_has_the_lessons_table_of_start_methods():
-    lesson = section("11_when_workers_go_wrong", "Which start method?")
+    lesson = section("12_when_workers_go_wrong", "Which start method?")
     rows = [line for line in lesson.splitlines() if line.startswith("|")]
     assert len(rows) == 7
     assert "\n".join(rows) in (NOTEBOOKS / "summary.md").read_text()
@@ -222,7 +222,7 @@ def test_the_summary_has_the_lessons_table_of_start_methods():
 def test_the_warning_that_the_lesson_quotes_is_in_torchs_docs():
     from torch.nn.parallel import DistributedDataParallel
 
-    lesson = section("11_when_workers_go_wrong", "Which start method?")
+    lesson = section("12_when_workers_go_wrong", "Which start method?")
     quoted = " ".join(line[2:] for line in lesson.splitlines() if line.startswith("> "))
     assert quoted.strip('"') in " ".join(DistributedDataParallel.__doc__.split())
 

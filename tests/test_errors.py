@@ -64,7 +64,7 @@ def loader():
         (lambda: labkit.plot.compare(some(), "speed"), "no figure 'speed'"),
         (lambda: labkit.plot.compare(some(), by="worker"), "Did you mean 'num_workers'?"),
         (lambda: labkit.plot.speed(some(), x="sample"), "Did you mean 'samples'?"),
-        (lambda: labkit.lesson(99), "from 0 to 12"),
+        (lambda: labkit.lesson(99), "from 0 to 13"),
         (lambda: some().to_csv("absent/summary.csv"), "absent does not exist"),
         (lambda: some().report().save("absent/report.html"), "absent does not exist"),
         (lambda: some().save(write("file", "") + "/runs"), "is a file"),

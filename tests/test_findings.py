@@ -30,6 +30,7 @@ LIVE = (
     "worker_segfault",
     "stale_global",
     "kept_alive",
+    "split_by_hand",
 )
 
 

@@ -1,13 +1,12 @@
 """Each fix that could spoil a training is applied to a real job, and its samples are checked."""
 
-import importlib.util
 import json
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import CASES, LABKIT, call, full, isolated, only, problems, write
+from helpers import CASES, full, problems, watch_with_a_port, write
 
 import labkit
 
@@ -42,16 +41,7 @@ FRAMEWORKS = [pytest.param(name, marks=full) for name in SAYS]
 
 
 def watch(package, *script):
-    if package not in ("ddp", "fsdp") and importlib.util.find_spec(package) is None:
-        pytest.skip(f"needs {package}")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*LABKIT, "watch", "--out", "run", "--seconds", "400", "--", *torchrun, *script]
-    # torchrun's store listens on every interface, so it gets a network that has only loopback.
-    done = call(isolated("ip link set lo up", command, kind="--net"))
-    assert done.returncode == 0, done.stderr
-    results = labkit.load("run")
-    only(results)
-    return results
+    return watch_with_a_port({package} - {"ddp", "fsdp"}, *script)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -181,7 +181,7 @@ def test_a_sweep_and_its_two_plots_load_a_small_lab_and_no_diagnosis_or_tuning()
     printed = python(
         """
         import sys, labkit
-        small = labkit.Experiment(launcher="python", samples=100)
+        small = labkit.Experiment(launcher="spawn", samples=100)
         results = labkit.sweep(small, num_workers=[1], progress=False)
         labkit.plot.png(labkit.plot.memory_per_worker, results)
         labkit.plot.png(labkit.plot.startup_time, results)

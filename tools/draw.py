@@ -280,6 +280,62 @@ def two_ranks():
     return d
 
 
+def slow_rank():
+    d = Drawing(190)
+    for n in range(3):
+        left = 6.6 * n
+        strip(
+            d, 30, "rank 0", [(left, 3, "read", "upload"), (left + 3, 3, "step", f"batch {2 * n}")]
+        )
+        strip(
+            d,
+            72,
+            "rank 1",
+            [(left, 3, "step", f"batch {2 * n + 1}"), (left + 3, 3, "sync", "waits")],
+        )
+        d.box(150 + 34 * (left + 6), 30, 20, 74, "", "gpu")
+    d.key(145, {"read": "work on one rank only", "step": "forward and backward"})
+    d.key(173, {"sync": "waiting for rank 0", "gpu": "the all-reduce, which needs every rank"})
+    d.label(830, 145, "time →", "end")
+    return d
+
+
+def dealing_shards():
+    d = Drawing(310)
+    d.label(20, 48, "*1. shuffle the shards\nalike in every reader", "start")
+    d.label(20, 130, "*2. deal them\nto the readers", "start")
+    for reader in range(4):
+        y = 108 + 46 * reader
+        d.box(200, y, 175, 38, f"rank {reader % 2}, worker {reader // 2}", "worker")
+    for place, shard in enumerate((4, 0, 5, 3, 2, 1)):
+        x = 395 + 76 * place
+        y = 108 + 46 * (place % 4)
+        d.box(x, 28, 68, 42, f"shard {shard}", "data")
+        d.box(x, y, 68, 38, f"shard {shard}", "rank")
+        d.arrow((x + 34, 70), (x + 34, y - 2))
+    d.label(840, 303, "6 shards: each worker 0 gets two, and each worker 1 gets one", "end")
+    return d
+
+
+def the_gil():
+    d = Drawing(330)
+    d.label(20, 30, "*Python code holds the GIL: the threads take turns", "start")
+    for thread in range(2):
+        turns = [(2.5 * n, 2.5, "read" if n % 2 == thread else "wait", "") for n in range(8)]
+        strip(d, 42 + 38 * thread, f"thread {thread}", turns)
+    d.label(20, 160, "*Decoding or reading a file frees the GIL: the threads work at once", "start")
+    for thread in range(2):
+        blocks = [(0, 0.5, "wait", "")] * thread
+        for n in range(2):
+            left = 5 * n + 0.5 * thread
+            blocks += [(left, 0.5, "read", ""), (left + 0.5, 4.5, "shared", "")]
+        strip(d, 172 + 38 * thread, f"thread {thread}", blocks)
+    d.key(285, {"read": "runs Python, with the GIL", "wait": "waits for the GIL"})
+    d.key(313, {"shared": "works without the GIL"})
+    d.label(830, 313, "time →", "end")
+    return d
+
+
 def threads_on_cores():
     d = Drawing(320)
     d.label(
@@ -354,7 +410,15 @@ def where_faults_are():
 DRAWINGS = (
     *(process_tree, inside_a_loader, reading_and_stepping, all_reduce, dealing_indices),
     *(start_methods, blocking_pipe, shared_pages, copy_on_read, contexts),
-    *(two_ranks, threads_on_cores, copied_lock, where_faults_are),
+    *(
+        two_ranks,
+        slow_rank,
+        threads_on_cores,
+        dealing_shards,
+        the_gil,
+        copied_lock,
+        where_faults_are,
+    ),
 )
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from lesson_source import STEMS, make
 from playwright.sync_api import expect
 
 # The start methods that a lesson's picture sweeps. The others show what Run gives.
-SWEEPS = dict.fromkeys(("05", "06", "07", "08", "12"), "fork, spawn")
+SWEEPS = dict.fromkeys(("05", "06", "07", "08", "13"), "fork, spawn")
 SWEEPS |= {"00": "fork, spawn, forkserver", "02": "fork", "10": "fork"}
 
 with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder) as (page, _):
@@ -41,7 +41,7 @@ with tempfile.TemporaryDirectory() as folder, jupyter_lab(folder) as (page, _):
             press(explorer, "Run")
             expect(explorer.locator("tbody tr")).to_have_count(2)
             expect(explorer).to_contain_text("Done:")
-        if stem.startswith("11"):
+        if stem.startswith("12"):
             explorer.get_by_label("preload_torch").check()
             press(explorer, "Run")
             expect(explorer.locator("tbody tr")).to_have_count(2, timeout=60_000)

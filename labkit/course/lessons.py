@@ -103,15 +103,16 @@ class Lesson:
         shared_mib: float = 0,
         needs: Needs = None,
         stop_if_silent: bool = False,
+        ranks: int | None = None,
     ) -> Results:
-        """Watch `python script`. `others` are the files that it imports.
+        """Watch a script, under torchrun if it has `ranks`. `others` are the files that it imports.
 
         `shared_mib` is the room that its batches need in shared memory.
         """
 
         def measure() -> Results:
             limits.check_shared_memory(shared_mib)
-            return launchers.watch(script, seconds=300, stop_if_silent=stop_if_silent)
+            return launchers.watch(script, seconds=300, stop_if_silent=stop_if_silent, ranks=ranks)
 
         return self._step(step, Request(files=(script, *others)), measure, needs)
 

@@ -16,8 +16,9 @@ LESSONS = {
     "workers-on-the-gpu": "08_workers_on_the_gpu",
     "producer-and-throughput": "09_producer_and_throughput",
     "sharing-a-machine": "10_sharing_a_machine",
-    "when-workers-go-wrong": "11_when_workers_go_wrong",
-    "your-own-script": "12_your_own_script",
+    "streams-and-threads": "11_streams_and_threads",
+    "when-workers-go-wrong": "12_when_workers_go_wrong",
+    "your-own-script": "13_your_own_script",
 }
 
 

@@ -17,6 +17,7 @@ FILLS = {
     "gpu": "#E9C4DA",
     "step": "#332288",
     "wait": "#E69F00",
+    "sync": "#CC79A7",
     "read": "#56B4E9",
 }
 _DARK_FILLS = ("private", "step")

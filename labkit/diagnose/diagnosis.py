@@ -12,8 +12,8 @@ __all__ = ["CHECKS", "Diagnosis", "diagnose"]
 # The files in `findings/` that register checks, in the order in which their findings are shown.
 # It is one text, with a space between names.
 _TOPICS = (
-    "hang deaths startup memory growth cuda duplicates data inheritance staleness settings "
-    "bottleneck threads"
+    "hang deaths startup memory growth cuda duplicates leaks data streams inheritance staleness "
+    "settings ranks bottleneck threads"
 )
 for _topic in _TOPICS.split():
     import_module(f"labkit.diagnose.findings.{_topic}")

@@ -37,6 +37,7 @@ _FIGURES = {
     "peak_mib": "Peak memory of the job (MiB)",
     "samples_per_s": "Samples read per second",
     "wait_share": "Time spent waiting for data",
+    "sync_share": "Time spent waiting for other ranks",
 }
 _GPU_FIGURES = {
     "cuda_processes": "Processes on the GPUs",
@@ -235,6 +236,7 @@ def _processes_and_pictures(title: str, run: Results, opened: bool) -> str:
     """Return the HTML of a run's process tree, and of each picture that it has the data for."""
     data = {
         "steps": run.spans[run.spans["kind"] == "waiting"],
+        "ranks": run.summary["sync_share"].dropna(),
         "timeline": run.workers,
         "memory_over_time": run.memory,
         "job_memory": run.components,
@@ -247,7 +249,6 @@ def _processes_and_pictures(title: str, run: Results, opened: bool) -> str:
 
 
 def _pictures(names: list[str], results: Results) -> list[Block]:
-
     return [embedding.block(getattr(plot, name), results) for name in names]
 
 

@@ -17,6 +17,7 @@ _LOADER = re.compile(r"torch.utils.data.dataloader\.py")
 _COLLECTIVE = re.compile(r"torch.distributed.(distributed_c10d|utils|algorithms.join)\.py")
 _DDP = re.compile(r"torch.nn.parallel.distributed\.py")
 _DDP_STEPS = {"_pre_forward": "DDP's forward pass", "__init__": "the set-up of DDP"}
+_CALLS = {"backward": "the backward pass", "forward": "DDP's forward pass"}
 _NO_STACK = {
     "stopped": "It has been stopped by a signal.",
     "keeps the GIL": "It cannot answer while native code keeps the GIL. py-spy can read its stack.",
@@ -31,6 +32,8 @@ class Stuck:
     steps: int
     """The batches that its rank has had, of the loader that it trains on."""
     ddp: bool
+    unmatched: events.Calls | None = None
+    """Its latest collective that another rank has not called. Under NCCL the wait for it comes later."""
 
     @property
     def frames(self) -> list[events.Frame]:
@@ -41,11 +44,19 @@ class Stuck:
 
     @property
     def line(self) -> str | None:
+        if self.unmatched and self.unmatched["where"] and not self._collective_on_the_stack:
+            return self.unmatched["where"]
         return own_line(self.frames)
 
     @property
     def collective(self) -> str | None:
         """The call that waits for other ranks, by the name that the user knows it under."""
+        if self.unmatched and not self._collective_on_the_stack:
+            return _CALLS.get(self.unmatched["name"], self.unmatched["name"])
+        return self._collective_on_the_stack
+
+    @property
+    def _collective_on_the_stack(self) -> str | None:
         inner: list[tuple[str, str]] = []
         for place, function, is_users in self.frames:
             if is_users or (function == "_call_impl" and not inner):  # DDP has called the model.
@@ -123,7 +134,28 @@ def latest(trace: Trace) -> Standstill | None:
         processes.append(Stuck(who, stack, steps, ddp=stack.pid in models))
     processes.sort(key=lambda p: (p.who.role == "worker", p.who.rank or 0, p.who.worker or 0))
     still = Standstill(silences, processes)
+    if not trace.all(events.EnteredJoin):  # Under `join`, a rank makes calls that are not counted.
+        for rank in still.ranks:
+            rank.unmatched = _unmatched(rank, still)
     return still if still.ranks else None
+
+
+def _unmatched(rank: Stuck, still: Standstill) -> events.Calls | None:
+    """Return a rank's latest collective that it has called more often than another member has."""
+    recent_s = still.silence.quiet_s + 2 + 5 * (still.silence.step_s or 0)
+    found = []
+    for calls in rank.stack.calls or ():
+        members = [other for other in still.ranks if other.who.rank in calls["ranks"]]
+        counts = [_count(other, calls) for other in members if other.stack.calls is not None]
+        if calls["count"] > min(counts, default=calls["count"]) and calls["age_s"] < recent_s:
+            found.append(calls)
+    return min(found, key=lambda calls: calls["age_s"], default=None)
+
+
+def _count(rank: Stuck, like: events.Calls) -> int:
+    """Return how often a rank has called the same collective in the same group."""
+    key = like["name"], like["group"]
+    return sum(c["count"] for c in rank.stack.calls or () if (c["name"], c["group"]) == key)
 
 
 def stacks_text(processes: list[Stuck]) -> str:

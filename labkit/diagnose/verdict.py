@@ -7,6 +7,7 @@ from typing import Literal
 from labkit.diagnose.diagnosis import CHECKS, Diagnosis
 from labkit.diagnose.findings import Evidence, needs
 from labkit.measure.tables.rows import Epoch, Error
+from labkit.probe import events
 from labkit.text import counted
 
 # A stopped run may have hung if it had no batch for longer than both of these.
@@ -92,7 +93,9 @@ def next_step(run: Diagnosis) -> str:
     evidence = run.evidence
     again = "watch the script again. To see whether it worked, give both runs to `labkit report`."
     if evidence.summary.status == "failed" or evidence.trace.lost_rank:
-        if cause := next((code for code in run.problems if code in END_A_RUN), None):
+        if cause := next(
+            (code for code in run.problems if _explains_the_crash(code, evidence)), None
+        ):
             return f"Next: the crash comes first. Make the fix for {cause}, and {again}"
         error = _crash(evidence)
         lead = f"Start from its {error}: the" if error else "The"
@@ -104,6 +107,14 @@ def next_step(run: Diagnosis) -> str:
     if not evidence.trace.finished and _quiet_s(evidence):
         return "Next: watch it for longer, to see whether it goes on or hangs."
     return "Next: `labkit tune` with the same command tries other loader settings, and measures the gain."
+
+
+def _explains_the_crash(code: str, evidence: Evidence) -> bool:
+    if code == "idle-workers":
+        return evidence.first_error("no-shard") is not None
+    if code in ("shared-file-offset", "shared-connection"):  # Mixed-up bytes fail to decode.
+        return any(error.from_worker for error in evidence.trace.all(events.Error))
+    return code in END_A_RUN
 
 
 def _quiet_s(evidence: Evidence) -> float | None:

@@ -9,6 +9,7 @@ _NAMES = {
     "memory": "job_memory memory_over_time stages",
     "processes": "gpu_processes samples timeline",
     "waiting": "steps tuning",
+    "lockstep": "ranks",
     "style": "png",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}

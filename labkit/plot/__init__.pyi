@@ -2,6 +2,7 @@
 from labkit.plot.comparisons import compare as compare
 from labkit.plot.comparisons import room as room
 from labkit.plot.comparisons import throughput as throughput
+from labkit.plot.lockstep import ranks as ranks
 from labkit.plot.memory import job_memory as job_memory
 from labkit.plot.memory import memory_over_time as memory_over_time
 from labkit.plot.memory import stages as stages

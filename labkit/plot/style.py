@@ -41,6 +41,7 @@ NAMES = {
     "step_s": "Time per step (s)",
     "data_wait_s": "Time spent waiting for data (s)",
     "wait_share": "Share of the time spent waiting for data",
+    "sync_share": "Share of the time spent waiting for other ranks",
     "gpu_busy_share": "Share of the time that the GPU was busy",
     "cuda_processes": "Processes with a CUDA context",
     "gpu_mib": "GPU memory of the job (MiB)",

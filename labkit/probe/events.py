@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 KINDS: dict[str, type[Event]] = {}
 STORED_AS = {"fingerprints": "prints", "large_objects": "holders"}
 PEEK_BATCHES = 2  # A peek at one batch takes two where a framework reads ahead.
+KEYS = 512  # A dataset's `Members` are this many, or else all of them.
 # What an error's message was recognised as, and what its process was doing.
 Cause = Literal[
     "main-guard",
@@ -24,6 +25,7 @@ Cause = Literal[
     "worker-gone",
     "rank-killed",
     "not-importable",
+    "no-shard",
 ]
 # What kept the probe from seeing all of a dataset.
 Blindness = Literal[
@@ -80,7 +82,9 @@ class Event:
 class Started(Event, name="start"):
     parent: int
     forked: bool
-    probe: int = 1  # From 2 on it follows hangs, deaths, growth, stale workers and connections.
+    # From 2 on it follows hangs, deaths, growth, stale workers and connections, and from 3 on
+    # collectives, the splits of datasets and a stream's shuffling.
+    probe: int = 1
 
 
 @dataclass
@@ -188,9 +192,9 @@ class Loader(Event, name="loader"):
     reads_rank: bool | None = None
     gpu_tensors: list[str] | None = None
     subset_of: Subset | None = None
-    # From the survey of its sampler. A stream has none.
+    # From the survey of its sampler.
     samplers: list[str] | None = None
-    shuffles: bool | None = None
+    shuffles: bool | None = None  # A stream has this one, if it is meant to shuffle.
     draws: bool | None = None  # With replacement.
     chooses: bool | None = None  # It need not cover the dataset.
     drops_last: bool | None = None
@@ -205,6 +209,25 @@ class Loader(Event, name="loader"):
     handles: list[str] | None = None  # The paths of some generators, files and compiled objects.
     may_be_random: bool | None = None  # A stream's code speaks of random draws or of shuffling.
     framework: str | None = None  # "lightning" or "accelerate", if that iterates the loader.
+    library: str | None = None  # "datasets" or "webdataset", if a stream is built on that.
+    under_trainer: bool | None = None  # Hugging Face's Trainer iterates the loader.
+
+
+@dataclass
+class Members(Event, name="members"):
+    """The samples of a loader's dataset that have the smallest keys, as in a MinHash sketch."""
+
+    loader: int
+    source: str  # A digest of what the keys refer to. Only those of one source can be compared.
+    keys: list[int]
+    split_at: str | None = None  # The line that called `random_split`.
+
+
+@dataclass
+class ShardedByRank(Event, name="sharded_by_rank"):
+    """The user's code cut a Hugging Face stream into as many parts as there are ranks."""
+
+    where: str
 
 
 @dataclass
@@ -352,6 +375,7 @@ class FirstSamples(Event, name="prints"):
     nth: int | None = None
     loader: int | None = None
     epoch: int | None = None
+    labels: list[str | None] | None = None  # Of a stream: digests that augmentation leaves alone.
 
 
 @dataclass
@@ -384,6 +408,42 @@ class ReadsConnection(Event, name="reads_connection"):
     path: str | None
     where: str | None
     locks: bool
+
+
+# Ranks that wait for each other.
+
+
+class Collective(NamedTuple):
+    """One rank's call of a collective in which all ranks take part."""
+
+    name: str
+    called: float
+    seconds: float | None  # None if it was asked to return at once.
+    data_s: float  # Spent waiting for batches since the call before it.
+    elements: int  # In the tensors of this step's batches.
+
+
+@dataclass
+class Collectives(Event, name="collectives"):
+    """Calls that follow each other, and what the rank has done since its last such event."""
+
+    first: int  # All ranks count their calls alike.
+    stands_for: int  # A long run has only some of its calls timed.
+    calls: list[Collective]
+    queued_s: float | None  # It was ready to run, and had no core.
+    lines: list[Line]  # Where it was during epochs,
+    lines_between: list[Line]  # and between them.
+
+
+class Calls(TypedDict):
+    """How often a rank has called one collective in one process group, and its latest call."""
+
+    name: str
+    group: str
+    ranks: list[int]
+    count: int
+    where: str | None
+    age_s: float
 
 
 # Hangs, deaths and growth.
@@ -443,6 +503,10 @@ class Stack(Event, name="stack"):
     threads_at_fork: list[str] | None = None  # Where the rank's other threads were.
     alone: bool | None = None  # It has no other thread.
     waits_for_thread: bool | None = None  # In `threading`, without a timeout.
+    # Only a rank in a process group has these.
+    calls: list[Calls] | None = None
+    backward_passes: int | None = None
+    synced_logs: list[str] | None = None  # The lines of Lightning's `self.log(sync_dist=True)`.
     # From the recorder.
     same_s: float = 0  # For this long it has been at that sample, or at those lines of the user's.
     works: bool = False  # It has used a core since, or has waited for one.

@@ -385,7 +385,7 @@ lab.explorer(
 # Forked workers can hang if the rank does other work in the background, as a logger may, and
 # PyTorch warns against them when ranks talk through NCCL, NVIDIA's library for GPUs. Persistent
 # workers keep their copy of the dataset, so they miss changes that the rank makes to it between
-# epochs. [Lesson 11](11_when_workers_go_wrong.ipynb) causes both faults, and ends with a table for
+# epochs. [Lesson 12](12_when_workers_go_wrong.ipynb) causes both faults, and ends with a table for
 # choosing a start method.
 
 # %% [markdown]

@@ -474,7 +474,7 @@ lab.explorer(
 # An open file remembers where its next read starts, and forked workers share that position. So one
 # worker's read moves it for all, and they get the wrong records. A connection to a database has the
 # same fault. Open both in the worker, and not in `__init__`.
-# [Lesson 11](11_when_workers_go_wrong.ipynb) shows what inherited locks do.
+# [Lesson 12](12_when_workers_go_wrong.ipynb) shows what inherited locks do.
 
 # %% [markdown]
 # ## Further reading

@@ -389,7 +389,7 @@ lab.explorer(
 # them. Ranks usually use CUDA too, which is why `torchrun` and `mp.spawn` start each one as a new
 # Python.
 #
-# [Lesson 11](11_when_workers_go_wrong.ipynb) has the whole table for choosing a start method.
+# [Lesson 12](12_when_workers_go_wrong.ipynb) has the whole table for choosing a start method.
 
 # %% [markdown]
 # ## Further reading

@@ -9,10 +9,12 @@
 # After this lesson you can:
 #
 # - compare one rank with two fairly,
-# - tell three causes of a small gain apart,
+# - tell four causes of a small gain apart,
+# - keep one rank from holding up the others,
+# - accumulate gradients with one all-reduce,
 # - explain a process that appears on every GPU.
 #
-# It takes about 30 minutes.
+# It takes about 50 minutes.
 
 # %%
 import labkit
@@ -71,7 +73,7 @@ lab.say(f"Two ranks read {ratio(healthy):.1f} times the samples per second.")
 # words. It shows 15,592 per second on one GPU and 24,310 on two, which makes 1.56. The two gains
 # would agree only if a step on two GPUs held exactly twice as many tokens. But sentences differ in
 # length, and these numbers show that such a step held only about 1.8 times as many tokens. Either
-# way, the second GPU did help. Why can a gain be less than 2? Here are three causes.
+# way, the second GPU did help. Why can a gain be less than 2? Here are four causes.
 
 # %% [markdown]
 # ## Case 1: the ranks share the cores
@@ -171,7 +173,69 @@ lab.say(f"The gain is {ratio(large):.1f} with batches of 2,048, and {ratio(small
 
 # %% [markdown]
 # With a small batch, there is little work between two all-reduces. On GPUs the sizes differ, but the
-# cure is the same: more samples in each step.
+# cure is the same: more samples for each all-reduce.
+#
+# If a larger batch does not fit in memory, use **gradient accumulation**: run the backward pass on
+# several batches, and then make one update. Their gradients add up, so:
+#
+#     effective batch size = ranks × batch_size × batches for each update
+#
+# That alone saves no all-reduce, because DDP makes one in every backward pass. Inside
+# `with model.no_sync():` it makes none, and each rank keeps its own gradients until the next
+# backward pass outside that block. You will use this in exercise 5.
+
+# %% [markdown]
+# ## Case 4: one rank is slow
+#
+# An all-reduce needs every rank, so each step takes as long as it does on the slowest one. That rank
+# is called a **straggler**. In this script, rank 0 uploads the weights to a dashboard after each
+# step. Sleeps stand for the GPU and for the network.
+
+# %%
+# %%writefile lesson_upload.py
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+def upload(step, weights):
+    time.sleep(0.04)
+
+
+dist.init_process_group("gloo")
+model = DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+data = torch.rand(1280, 8)
+for step, inputs in enumerate(DataLoader(data, 8, sampler=DistributedSampler(data))):
+    optimizer.zero_grad()
+    time.sleep(0.05)
+    model(inputs).square().mean().backward()
+    optimizer.step()
+    if dist.get_rank() == 0:
+        upload(step, model.module.weight.detach())
+dist.destroy_process_group()
+
+# %%
+uploading = lab.watch("lesson_upload.py", ranks=2, step="slow-rank")
+ax = labkit.plot.ranks(uploading, count=8)
+lab.say(
+    f"Rank 1 uploads nothing, and yet it waits for rank 0 for {uploading.value('sync_share'):.0%} "
+    "of its time."
+)
+
+# %% [markdown]
+# ![Rank 0 uploads and then takes its step. Rank 1 takes its step at once, and then waits for as long as the upload took. Each step ends with an all-reduce, which begins only when both ranks have arrived.](drawings/slow-rank.svg)
+#
+# The share of its time that a rank waits for the others is its **sync share**. Note which rank shows
+# it: the straggler hardly waits at all. So look for the rank with the smallest sync share, and then for
+# what it does that the others do not. That is often logging or saving on rank 0, a slower disk, or
+# longer sentences.
+#
+# Ranks can also be slow by turns. If each of 8 ranks stalls in a different 5% of the steps, the job
+# stalls in 40% of them.
 
 # %% [markdown]
 # ## Which case is yours?
@@ -193,7 +257,7 @@ labels = [
 ]
 ax.bar_label(bars, labels, padding=4)
 ax.set(xlabel="Gain from the second rank, and the wait share with two", xlim=(0, 2.8))
-ax.set_title("What the second rank gave", loc="left", weight="bold")
+ax.set_title("What the second rank gave in cases 1 to 3", loc="left", weight="bold")
 ax.invert_yaxis()
 
 # %% [markdown]
@@ -201,13 +265,14 @@ ax.invert_yaxis()
 # odd, run its cell again.
 #
 # For your own job, compare the samples per second on one GPU and on two. If the gain is low, the
-# **wait share** says where to look.
+# **wait share** and the sync share say where to look.
 #
 # | With two ranks | The cause | What helps |
 # | --- | --- | --- |
-# | Long waits, and all cores busy | Shared cores | Cheaper samples, or more cores |
-# | Long waits, and idle cores | Too few readers | A loader for each rank, with more workers |
-# | Hardly any waits | The all-reduce, or one slow rank | Larger batches, and equal work for each rank |
+# | Long waits for data, and all cores busy | Shared cores | Cheaper samples, or more cores |
+# | Long waits for data, and idle cores | Too few readers | A loader for each rank, with more workers |
+# | Hardly any waits | The all-reduce | Larger batches, or accumulation with `no_sync` |
+# | Long waits for other ranks | A straggler | Equal work for each rank, and extra work in a thread |
 
 # %% [markdown]
 # ## Exercise 1 (warm-up): from step time to throughput
@@ -305,11 +370,95 @@ lab.check("job-throughput", "my_throughput.py")
 # Put each number in a tensor of its own. Add up the samples, and take the longest time.
 
 # %% [markdown]
+# ## Exercise 4 (medium): fix the straggler
+#
+# This is the loop of case 4. Keep every upload, but let no step wait for one.
+# `pool.submit(function, *arguments)` runs a function in a background thread, and returns at once. The
+# `with` block ends only when all those calls are done.
+
+# %% tags=["exercise"]
+# %%writefile my_upload.py
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+
+def train(model, loader, upload):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        for step, inputs in enumerate(loader):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            if dist.get_rank() == 0:
+                upload(step, model.module.weight.detach())
+
+
+# %% tags=["wrong"]
+# - upload(step, model.module.weight.detach())
+# + pool.submit(upload, step, model.module.weight.detach())
+
+# %% tags=["solution"]
+# - upload(step, model.module.weight.detach())
+# + pool.submit(upload, step, model.module.weight.detach().clone())
+
+# %% tags=["check"]
+lab.check("upload-aside", "my_upload.py")
+
+# %% [markdown] tags=["hint"]
+# `detach()` makes no copy. What does the next `optimizer.step()` do to that tensor, while the thread
+# is still uploading it?
+
+# %% [markdown]
+# ## Exercise 5 (harder): accumulate with one all-reduce
+#
+# `update` gets a DDP model and a list of equally large batches. It must change the weights just as one
+# large batch would, with a single all-reduce. As it stands, it has two faults.
+#
+# DDP decides in the forward pass whether the backward pass will make an all-reduce. `nullcontext()` is
+# a `with` block that does nothing.
+
+# %% tags=["exercise"]
+# %%writefile my_update.py
+from contextlib import nullcontext
+
+from torch.nn.functional import mse_loss
+
+
+def update(model, optimizer, batches):
+    optimizer.zero_grad()
+    for number, (inputs, targets) in enumerate(batches, start=1):
+        with nullcontext():
+            loss = mse_loss(model(inputs), targets)
+            loss.backward()
+    optimizer.step()
+
+
+# %% tags=["wrong"]
+# - with nullcontext():
+# + with nullcontext() if number == len(batches) else model.no_sync():
+
+# %% tags=["solution"]
+# - with nullcontext():
+# + with nullcontext() if number == len(batches) else model.no_sync():
+# - loss = mse_loss(model(inputs), targets)
+# + loss = mse_loss(model(inputs), targets) / len(batches)
+
+# %% tags=["check"]
+lab.check("accumulate", "my_update.py")
+
+# %% [markdown] tags=["hint"]
+# Use `model.no_sync()` for every batch but the last. Each loss is a mean over its own batch, and the
+# gradients of all the batches are added up.
+
+# %% [markdown]
 # ## Without labkit
 #
 # Log your `job_throughput` on one GPU and on two. `nvidia-smi` shows whether one PID is on every GPU,
 # and `top` shows whether the cores are full. In a trace from `torch.profiler`, the all-reduces have
-# `all_reduce` in their names.
+# `all_reduce` in their names. They are long on every rank but the straggler. Do not trust the GPU
+# utilisation in `nvidia-smi` here: a GPU that waits for another in NCCL counts as busy.
 
 # %% [markdown]
 # ## Explore
@@ -361,8 +510,9 @@ lab.explorer(
 # - Start with a `DataLoader` for each rank, since its readers grow with the ranks and a single
 #   producer's do not.
 # - One PID on every GPU is a process that touches them all. Let each rank move its own batches.
-# - If the gain is low but no rank waits for data, use larger batches, so that the all-reduce is a
-#   smaller part of each step.
+# - Every step waits for the slowest rank. It is the one that does not wait for the others.
+# - If no rank waits at all, give each all-reduce more samples: larger batches, or accumulation with
+#   `no_sync`.
 
 # %% [markdown]
 # ## When this does not hold

@@ -333,4 +333,4 @@ lab.explorer(
 # - [Multiprocessing best practices](https://docs.pytorch.org/docs/stable/notes/multiprocessing.html),
 #   on CPU oversubscription.
 #
-# Next: [11. Why did it hang, grow or die?](11_when_workers_go_wrong.ipynb)
+# Next: [11. Streams and threads](11_streams_and_threads.ipynb)

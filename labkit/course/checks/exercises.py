@@ -3,7 +3,19 @@
 import warnings
 from typing import Any
 
-from labkit.course.checks import data, ddp, gpu, loader, memory, speed, startup, waiting, workers
+from labkit.course.checks import (
+    data,
+    ddp,
+    gpu,
+    loader,
+    memory,
+    ranks,
+    speed,
+    startup,
+    streams,
+    waiting,
+    workers,
+)
 from labkit.course.checks.verdict import Judge, NotYet, Verdict
 from labkit.errors import RunWarning, Unavailable
 from labkit.text import check_choice
@@ -24,6 +36,11 @@ EXERCISES: dict[str, Judge] = {
     "read-smaps": memory.read_smaps,
     "bytes-and-offsets": memory.bytes_and_offsets,
     "job-throughput": ddp.job_throughput,
+    "upload-aside": ranks.upload_aside,
+    "accumulate": ranks.accumulate,
+    "deal-shards": streams.deal_shards,
+    "resume-a-stream": streams.resume,
+    "read-in-threads": streams.read_in_threads,
     "flip-a-batch": speed.flip_a_batch,
     "small-pickle": startup.small_pickle,
     "job-cost": memory.job_cost,

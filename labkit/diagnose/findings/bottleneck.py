@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from labkit.diagnose.findings import CHECKS, Evidence, Found, finding, fixes
+from labkit.diagnose.findings import CHECKS, Evidence, Found, finding, fixes, streams
+from labkit.measure.tables import contexts
 from labkit.measure.tables.rows import Line, Loader
 from labkit.measure.tables.waiting import Effort, Pace
 from labkit.text import counted, when
@@ -19,7 +20,7 @@ FIX = f"Raise num_workers, or make a sample cheaper to read. {TUNE}"
 
 def _steady_time(evidence: Evidence) -> str | None:
     """Return why a run without this finding has not shown that its loaders keep up."""
-    timed = [(loader, pace) for loader in evidence.judged() if (pace := evidence.pace(loader))]
+    timed = [(loader, pace) for loader in evidence.judged() if (pace := evidence.job_pace(loader))]
     if not timed:
         return "no pass over a loader gave a second batch"
     if len(timed) < len(evidence.judged()) and not evidence.trace.finished:
@@ -60,20 +61,26 @@ def _others_may_be_the_cause(evidence: Evidence, loader: Loader) -> bool:
 def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
     """Find each loader that its loop waits for, and say what its readers spend their time on."""
     for loader in evidence.loaders:
-        pace = evidence.pace(loader)
+        pace = evidence.job_pace(loader)
         if pace is None or pace.wait_share <= SHARE or pace.wait_s < MIN_S:
             continue
         if _others_may_be_the_cause(evidence, loader):
             continue
         main = evidence.is_main(loader)
         measures = evidence.summary.measures
-        busy = measures.gpu_busy_share if main else None
+        busy = _gpu_at_work(evidence) if main else None
         matters = main or evidence.trains(loader)
         only_reads = evidence.only_reads(loader)
         parts = [
             f"{'Training' if matters else 'Evaluation'} waited for data {pace.wait_share:.0%} of its "
             f"time ({pace.wait_s:,.1f} of {pace.seconds:,.1f} s)."
         ]
+        own = evidence.pace(loader)
+        if own and own.wait_s < pace.wait_s:
+            parts.append(
+                f"No rank waited over {own.wait_share:.0%} for its own batches, but they stalled at "
+                "different steps, and each stall held up all of them."
+            )
         if only_reads:
             parts = [
                 f"The loop only reads its loader, so it waits ({pace.wait_s:,.1f} s). Whether that "
@@ -89,6 +96,8 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
             on_one_core = [found.where for found in CHECKS["workers-on-one-core"].run(evidence)]
             if loader.where in on_one_core and effort.blocked_share < 0.5:
                 fix = "Let the workers use every core first: see workers-on-one-core."
+            if streams.idle(evidence, loader):
+                fix = "More workers will not help, since some get nothing: see idle-workers."
             parts += [cause, slow_lines(evidence.of(loader, Line))]
         if "raise num_workers" in fix.lower():
             fix = f"{fix} {fixes.before_more_workers(loader)}".strip()
@@ -103,6 +112,18 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
             fix=fix,
             weight=pace.wait_s,
         )
+
+
+def _gpu_at_work(evidence: Evidence) -> float | None:
+    """Return the share of its time that the least busy GPU worked.
+
+    NVML counts a GPU as busy while it waits for another in NCCL, so that wait is taken off.
+    """
+    busy = contexts.least_busy_share(evidence.trace)
+    if busy is None or evidence.syncing is None:
+        return busy
+    timed = evidence.syncing
+    return max(0.01, busy - min(map(timed.share, timed.meetings[0].calls)))
 
 
 def _ceiling(pace: Pace, samples_per_s: float | None, busy: float | None) -> str:
@@ -142,6 +163,7 @@ def _cause(evidence: Evidence, loader: Loader, pace: Pace, effort: Effort) -> tu
         if workers > 1 and loader.in_order:
             fix += " in_order=False lets finished batches overtake, but the order then varies."
         return cause, fix
+    pace = evidence.pace(loader) or pace
     period_s = pace.seconds / pace.batches
     if effort.seconds / effort.batches < 0.5 * (workers * period_s or period_s - pace.step_s):
         return (

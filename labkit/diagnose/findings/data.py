@@ -3,9 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from labkit.diagnose.findings import Evidence, Found, finding, fixes, grouped, needs
+from labkit.diagnose.findings import (
+    Evidence,
+    Found,
+    finding,
+    fixes,
+    grouped,
+    leaks,
+    needs,
+    stream_fixes,
+    streams,
+)
 from labkit.diagnose.findings.shares import LESSON, all_whole, draws_random, reads, same_dataset
 from labkit.measure.tables.rows import Epoch, Loader, Reader
+from labkit.probe import events
 
 
 def _promises_all(loader: Loader) -> bool:
@@ -53,7 +64,7 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
     for loader in evidence.loaders:
         copies = evidence.copies(loader)
         if loader.stream and loader.framework == "accelerate":
-            yield from _dealt_out_by_one_rank(evidence, loader)
+            yield from [*_sharded_twice(evidence)] or _dealt_out_by_one_rank(evidence, loader)
         if not _promises_all(loader):
             continue
         if loader.world_size == 1 or loader.role != "rank" or loader.length is None:
@@ -65,6 +76,7 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
         cut_by_hand = len({subset["indices"] for subset in subsets}) == loader.world_size and (
             together <= (subsets[0]["length"] or 0)
         )
+        cut_by_hand = cut_by_hand and not leaks.overlap_between_ranks(evidence, loader)
         expected = together if cut_by_hand else loader.length
         for ranks, read, stride in reads(evidence, loader):
             count = sum(rank.samples for rank in ranks)
@@ -80,6 +92,22 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
                     weight=expected - count,
                 )
                 break
+
+
+def _sharded_twice(evidence: Evidence) -> Iterator[Found]:
+    """Find a Hugging Face stream that every rank shards by hand, before Accelerate splits it again."""
+    streams_read = [loader for loader in evidence.loaders if loader.stream]
+    if any(loader.framework != "accelerate" for loader in streams_read):
+        return  # The stream that was sharded may be one that Accelerate never gets.
+    ranks = streams_read[0].world_size
+    for same in grouped(evidence.trace.all(events.ShardedByRank), lambda event: event.where):
+        if len({event.pid for event in same}) == ranks:
+            yield Found(
+                f"Each rank takes its share of the stream here, and then Accelerate's prepare splits "
+                f"that share again. Only 1 sample in {ranks} is ever trained on.",
+                same[0].where,
+                fix=stream_fixes.NOT_BY_RANK,
+            )
 
 
 def _dealt_out_by_one_rank(evidence: Evidence, loader: Loader) -> Iterator[Found]:
@@ -103,20 +131,34 @@ def _dealt_out_by_one_rank(evidence: Evidence, loader: Loader) -> Iterator[Found
             "are then never trained on.",
             loader.where,
             problem=proven,
-            fix=fixes.NOT_BY_RANK,
+            fix=stream_fixes.NOT_BY_RANK,
         )
+
+
+def _comparable_orders(evidence: Evidence) -> str | None:
+    """Return why a loader could repeat its order unnoticed."""
+    judged = evidence.judged()
+    for loader in judged:
+        if loader.stream and (why := streams.why_order_is_unknown(evidence, loader)):
+            return why
+    if judged and all(loader.stream for loader in judged):
+        return None
+    return needs.whole_numbers(evidence) or needs.two_whole_epochs(evidence)
 
 
 @finding(
     "same-order-every-epoch",
     lesson=LESSON,
-    needs=[needs.indices, needs.two_whole_epochs],
+    needs=[_comparable_orders],
     fix="Seed the random generator once, not before each epoch.",
 )
 def same_order(evidence: Evidence) -> Iterator[Found]:
     """Find loaders that are meant to shuffle, and give the same order in every epoch."""
     for loader in evidence.loaders:
         if not loader.shuffles:
+            continue
+        if loader.stream:
+            yield from streams.repeats_its_order(evidence, loader)
             continue
         whole = [e for e in evidence.of(loader, Epoch) if e.pid == loader.pid and e.complete]
         epochs = [
@@ -158,12 +200,17 @@ def uneven_batches(evidence: Evidence) -> Iterator[Found]:
             if most.batches == fewest.batches or not most.training:
                 continue
             stuck = evidence.summary.status != "ok" and not most.complete
+            ran_out = (
+                f"ran out after {fewest.batches} batches" if fewest.batches else "got no batch"
+            )
+            ran_out += f" of the stream {loader.dataset}," if loader.stream else ""
             yield Found(
-                f"In epoch {most.epoch}, rank {fewest.rank} ran out after {fewest.batches} batches "
+                f"In epoch {most.epoch}, rank {fewest.rank} {ran_out} "
                 f"while rank {most.rank} reached batch {most.batches}. Under DDP, the all-reduce "
                 "of the extra step has no partner.",
                 loader.where,
                 problem=stuck or bool(loader.ddp and most.complete),
+                fix=stream_fixes.equal_steps(loader, not fewest.batches) if loader.stream else None,
                 weight=most.batches - fewest.batches,
             )
             break

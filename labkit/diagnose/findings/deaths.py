@@ -21,7 +21,7 @@ NEAR = 0.9  # The share of its limit from which a job counts as short of memory.
 
 @finding(
     "worker-killed",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.workers, needs.the_end, needs.the_detectors],
     fix="Read the samples one by one with num_workers=0, to find the one that does it. Then mend or "
     "skip it.",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from labkit.diagnose.findings import Found, finding, fixes, needs
+from labkit.diagnose.findings import Found, finding, fixes, needs, stream_fixes
 from labkit.diagnose.findings.evidence import FEW_BATCHES, Evidence, grouped
 from labkit.diagnose.findings.shares import LESSON, all_whole, draws_random, reads, same_dataset
 from labkit.measure.tables.rows import Epoch, Loader, Reader
@@ -169,6 +169,7 @@ def _in_streams(evidence: Evidence, loader: Loader) -> Iterator[Found]:
     for readers in grouped(_fed_readers(evidence, loader), lambda reader: reader.epoch)[:2]:
         workers = []
         ranks = []
+        in_part = []
         for first, other in itertools.combinations(list(filter(_is_varied, readers))[:64], 2):
             shared, seen = _matches(first, other)
             evidence_text = f"replay the same stream: {shared} of their first {seen} samples match."
@@ -176,12 +177,34 @@ def _in_streams(evidence: Evidence, loader: Loader) -> Iterator[Found]:
                 workers.append(f"Workers {first.worker} and {other.worker} {evidence_text}")
             elif shared > seen / 2 and groups.get(first.rank) == groups.get(other.rank):
                 ranks.append(f"Ranks {first.rank} and {other.rank} {evidence_text}")
+            elif shared >= max(12, seen / 10) and groups.get(first.rank) == groups.get(other.rank):
+                in_part.append((first, other))
         if workers:
             by_rank = bool(ranks) and not _may_share_a_model(evidence)
-            yield Found(workers[0], loader.where, fix=fixes.split_stream(loader, True, by_rank))
+            yield Found(workers[0], loader.where, fix=stream_fixes.split(loader, True, by_rank))
             return
         if ranks:
             yield _between_ranks(
-                evidence, loader, ranks[0], fixes.split_stream(loader, False, True)
+                evidence, loader, ranks[0], stream_fixes.split(loader, False, True)
             )
             return
+        if in_part and not loader.draws:
+            yield _overlap_in_part(evidence, loader, *in_part[0])
+            return
+
+
+def _overlap_in_part(evidence: Evidence, loader: Loader, first: Reader, other: Reader) -> Found:
+    """Return the finding for two readers that share some samples, though neither repeats any itself."""
+    shared, seen = _matches(first, other)
+    names = [
+        f"rank {reader.rank}"
+        if reader.worker is None
+        else f"worker {reader.worker} of rank {reader.rank}"
+        for reader in (first, other)
+    ]
+    text = (
+        f"{names[0].capitalize()} and {names[1]} share {shared} of their first {seen} samples. That "
+        "happens when each reader shuffles the shards in its own way before it takes its share, and "
+        "then other shards are not read at all."
+    )
+    return _between_ranks(evidence, loader, text, stream_fixes.shuffle_alike(loader))

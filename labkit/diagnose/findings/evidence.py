@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import pandas as pd
 
-from labkit.measure.tables import columns, rows, waiting
+from labkit.measure.tables import columns, rows, syncing, waiting
 from labkit.measure.tables.tables import Tables
 from labkit.probe import events
 
@@ -61,6 +61,31 @@ class Evidence(Tables):
     def pace(self, loader: rows.Loader) -> waiting.Pace | None:
         epochs = [epoch for epoch in self.trace.epochs if epoch.loader == loader.loader]
         return waiting.pace(self.trace, epochs)
+
+    @cached_property
+    def syncing(self) -> syncing.Syncing | None:
+        return syncing.syncing(self.trace)
+
+    def job_pace(self, loader: rows.Loader) -> waiting.Pace | None:
+        """Return a loader's pace, with the time that a rank waits for another rank's data.
+
+        A stall on one rank holds up all of them, so stalls at different steps add up.
+        """
+        pace = self.pace(loader)
+        timed = self.syncing
+        if pace is None or timed is None or not self.is_main(loader):
+            return pace
+        waits_s: defaultdict[int, float] = defaultdict(float)
+        for meeting in timed.meetings:
+            longest_s = max(call.data_s for call in meeting.calls.values())
+            for pid, call in meeting.calls.items() if meeting.in_epoch else ():
+                for_theirs_s = min(meeting.waits_s[pid], longest_s - call.data_s)
+                waits_s[pid] += meeting.stands_for * (call.data_s + for_theirs_s)
+        share = min(1, max(waits_s.values()) / timed.seconds)
+        # Less than this is noise, or a wait for a core.
+        return (
+            pace._replace(wait_s=share * pace.seconds) if share > pace.wait_share + 0.03 else pace
+        )
 
     def effort(self, loader: rows.Loader) -> waiting.Effort | None:
         return waiting.effort(self.fetches.get(loader.loader, []))

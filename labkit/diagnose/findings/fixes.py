@@ -53,29 +53,6 @@ COUNT_ONCE = (
 )
 
 
-def split_stream(loader: Loader, by_worker: bool, by_rank: bool) -> str:
-    """Return how to split a stream between the readers that replay it."""
-    steps = []
-    if by_rank and loader.framework != "accelerate":
-        steps.append(
-            "Pass rank and world_size to the dataset's __init__, since a spawned worker cannot ask "
-            "for them. In __iter__, take the samples in groups of world_size, keep number `rank` of "
-            "each, and drop a last group that is not full: every rank needs equally many."
-        )
-    if by_worker or (steps and loader.num_workers > 1):
-        steps.append(
-            "In __iter__, let each worker keep its own share, unless it does already: with info = "
-            "torch.utils.data.get_worker_info(), every info.num_workers-th sample from number "
-            "info.id on. Without workers, info is None."
-        )
-    if loader.framework == "accelerate":
-        steps.append(NOT_BY_RANK)
-    return " ".join([*steps, "Split before any shuffling."])
-
-
-NOT_BY_RANK = "Do not split the stream by rank: Accelerate, and so Trainer, does that itself."
-
-
 def reseed_workers(loader: Loader, path: str) -> str:
     """Return how to keep a rank's workers, or its epochs, from drawing the same numbers."""
     fix = (

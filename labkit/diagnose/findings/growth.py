@@ -15,6 +15,8 @@ NAMED_MIB = 48  # The least growth that is reported, where its holder is known.
 UNNAMED_MIB = 128
 FREED_MIB = 1024
 MIN_READINGS = 8
+MIN_ITEMS = 8
+TRAINERS_LOGITS = "evaluation_loop: all_preds"
 _FREED = (
     "Most of that has been freed, but glibc's allocator keeps it in pieces that it does not reuse."
 )
@@ -73,7 +75,12 @@ class _Curve:
         sized = ("plain", "buffer", "batches", "reserved")
         fair = [holder for holder in self.grown if holder["mib"] > self.mib / 5]
         graphs = [holder for holder in self.grown if holder["kind"] in ("graphs", "graph")]
-        unsized = [holder for holder in self.grown if holder["kind"] not in sized]
+        # A few more objects in some list prove nothing.
+        unsized = [
+            holder
+            for holder in self.grown
+            if holder["kind"] not in sized and holder["items"] >= MIN_ITEMS
+        ]
         return next(iter(fair + graphs + unsized), None)
 
 
@@ -97,7 +104,7 @@ def _curves(evidence: Evidence) -> Iterator[_Curve]:
 
 @finding(
     "memory-grows",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.readings_of_growth, needs.all_reading],
     fix="No Python object that labkit can reach holds it. Look for native code that does not free "
     "its memory, with a tool such as memray.",
@@ -108,6 +115,14 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
     growing = [
         c for c in _curves(evidence) if _is_growing(c) or _holds_all(c, loaders.get(c.who.loader))
     ]
+    holders = (
+        holder for event in evidence.trace.all(events.Growth) for holder in event.grown or ()
+    )
+    logits = [
+        h for h in holders if h["path"].startswith(TRAINERS_LOGITS) and h["mib"] > UNNAMED_MIB
+    ]
+    if logits:  # They are freed after each evaluation, so the curve need not rise.
+        yield _trainers_logits(evidence, max(holder["mib"] for holder in logits))
     for same in grouped(
         growing, lambda c: (c.who.role, c.who.loader, c.holder and c.holder["path"])
     ):
@@ -118,6 +133,8 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
         together = [
             c for c in same if (c.who.pid // NODE, c.who.epoch) == (who.pid // NODE, who.epoch)
         ]
+        if logits and worst.who.role == "rank" and (holder is None or holder in logits):
+            continue
         where = holder["path"] if holder else (loader or next(iter(loaders.values()))).where
         name = f"Worker {who.worker} of rank {who.rank}" if loader else f"Rank {who.rank}"
         parts = [f"{name} grew by {in_mib(worst.mib)} over {worst.readings[-1].batches:,} batches."]
@@ -142,6 +159,20 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
             fix=holder and _fix(holder, stops, in_workers=loader is not None),
             weight=worst.mib,
         )
+
+
+def _trainers_logits(evidence: Evidence, mib: float) -> Found:
+    """Return the finding for an evaluation in which Hugging Face's Trainer keeps every logit."""
+    evaluating = [loader for loader in evidence.loaders if not evidence.trains(loader)]
+    return Found(
+        "With compute_metrics set, Trainer keeps the logits of every batch of an evaluation. Its "
+        f"all_preds grew to at least {in_mib(mib)}, and each step copies it to add a batch.",
+        (evaluating or evidence.loaders)[-1].where,
+        fix="Give Trainer preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1), or "
+        "whatever smaller value compute_metrics needs. eval_accumulation_steps only moves the logits "
+        "from the GPU to this memory.",
+        weight=mib,
+    )
 
 
 def _will_stop(

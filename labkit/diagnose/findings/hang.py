@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from labkit.diagnose import standstill
-from labkit.diagnose.findings import Evidence, Found, finding, grouped, needs
+from labkit.diagnose.findings import CHECKS, Evidence, Found, finding, grouped, needs
 from labkit.diagnose.standstill import Standstill, Stuck, named
 from labkit.measure.records.run import NODE
 from labkit.probe import events
@@ -26,7 +26,7 @@ class Cause(NamedTuple):
 
 @finding(
     "hang",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.the_end, needs.the_detectors],
     fix="Look at the lines below.",
 )
@@ -41,6 +41,8 @@ def hang(evidence: Evidence) -> Iterator[Found]:
     waits = any(rank.doing != "other" for rank in still.ranks) and cause.kind != "pause"
     if evidence.summary.status == "failed" and not waits:
         return
+    if any(found.severity == "problem" for found in CHECKS["uneven-batches"].run(evidence)):
+        cause = cause._replace(fix="Give the ranks equally many batches: see uneven-batches.")
     problem = cause.kind == "deadlock" or (cause.kind == "stuck" and long)
     if problem or silence.quiet_s > 3:
         doubt = "" if problem else " It may have gone on, given more time."
@@ -156,22 +158,11 @@ def _between_ranks(evidence: Evidence, still: Standstill) -> Cause:
     )
     unmoved = seen_all and all(rank.stack.same_s > STILL_S for rank in ranks)
     works = any(process.stack.works for process in still.processes) or still.silence.others_work
-    # The odd one out is the likeliest cause. A barrier is where the others usually wait.
-    alike = grouped(ranks, lambda rank: rank.line)
-    odd = min(
-        alike, key=lambda same: (same[0] in inside, len(same), same[0].collective == "barrier")
-    )[0]
+    alike = grouped(ranks, lambda rank: (rank.line, rank.collective, _group(rank)))
+    odd = min(alike, key=lambda same: _ordinariness(same, inside))[0]
     if inside and len(inside) == len(ranks) and len(alike) > 1:
-        # NCCL waits by spinning, but then a slow backward pass could not be told from a wait.
-        computes = any(r.stack.works and r.collective == "the backward pass" for r in ranks)
-        long = all(rank.stack.same_s > still.silence.patience_s * 0.8 for rank in ranks)
-        return Cause(
-            "deadlock" if unmoved and not computes and (long or not works) else "pause",
-            f"The ranks are in different collectives, and each waits for the others. {text}",
-            odd.line,
-            "Every rank must make the same collective calls, in the same order. To evaluate on one "
-            "rank, use model.module, since DDP's own forward pass is such a call.",
-        )
+        ends = not seen_all or _may_end(still, unmoved, works)
+        return _in_different_collectives(still, odd, "pause" if ends else "deadlock")
     fix = "See what that line waits for."
     if inside and odd not in inside:
         fix += " The ranks in a collective go on only when every rank has joined it."
@@ -183,10 +174,85 @@ def _between_ranks(evidence: Evidence, still: Standstill) -> Cause:
     return Cause("stuck" if unmoved and not works else "pause", text, odd.line, fix)
 
 
+def _group(rank: Stuck) -> str | None:
+    return rank.unmatched["group"] if rank.unmatched else None
+
+
+def _ordinariness(same: list[Stuck], inside: list[Stuck]) -> tuple[bool, int, bool, int]:
+    """Return a key that puts first the ranks that are likeliest to have strayed from the others.
+
+    A barrier is where the others usually wait. A framework's own calls show only the user's line that
+    started the training, and so have fewer of the user's lines on their stacks.
+    """
+    first = same[0]
+    own_lines = sum(frame.is_users for frame in first.frames)
+    return first in inside, len(same), first.collective == "barrier", -own_lines
+
+
+def _may_end(still: Standstill, unmoved: bool, works: bool) -> bool:
+    """Return whether ranks that are all in collectives, and not in the same one, might yet go on."""
+    ranks = still.ranks
+    if all(rank.unmatched and rank.unmatched["age_s"] > STILL_S for rank in ranks):
+        return False  # Each waits for a call that another will never reach, spinning or not.
+    # NCCL waits by spinning, but then a slow backward pass could not be told from a wait.
+    computes = any(rank.stack.works and rank.collective == "the backward pass" for rank in ranks)
+    long = all(rank.stack.same_s > still.silence.patience_s * 0.8 for rank in ranks)
+    return not unmoved or computes or (works and not long)
+
+
+def _in_different_collectives(
+    still: Standstill, odd: Stuck, kind: Literal["deadlock", "pause"]
+) -> Cause:
+    """Return the cause for ranks that wait for each other, with what they have done differently."""
+    ranks = still.ranks
+    text = f"The ranks are in different collectives, and each waits for the others. {_each(ranks)}"
+    fix = (
+        "Every rank must make the same collective calls, in the same order. To evaluate on one "
+        "rank, use model.module, since DDP's own forward pass is such a call."
+    )
+    for rank in ranks:
+        for other in ranks:
+            lines = [
+                x for x in rank.stack.synced_logs or () if x not in (other.stack.synced_logs or ())
+            ]
+            if lines and other.stack.synced_logs is not None:
+                text += (
+                    f" Rank {rank.who.rank} logged with sync_dist=True at {lines[0]}, and rank "
+                    f"{other.who.rank} did not."
+                )
+                fix = (
+                    "Call self.log with the same keys on every rank. For a value that only rank 0 has, "
+                    "pass rank_zero_only=True, and leave sync_dist off."
+                )
+                return Cause(kind, text, lines[0], fix)
+    counted_ranks = [rank for rank in ranks if rank.stack.backward_passes is not None]
+    by_passes = sorted(counted_ranks, key=lambda rank: rank.stack.backward_passes or 0)
+    if by_passes and by_passes[0].stack.backward_passes != by_passes[-1].stack.backward_passes:
+        fewest = by_passes[0]
+        most = by_passes[-1]
+        text += (
+            f" Rank {fewest.who.rank} made {fewest.stack.backward_passes:,} backward passes and rank "
+            f"{most.who.rank} made {most.stack.backward_passes:,}."
+        )
+        if _skipped(fewest) > _skipped(most) and most.collective == "the backward pass":
+            fix = (
+                "Every rank must make a backward pass in every step. To skip a batch, let the ranks "
+                "agree first, with an all_reduce of a flag. Or keep the step, and multiply its loss by 0."
+            )
+    return Cause(kind, text, odd.line, fix)
+
+
+def _skipped(rank: Stuck) -> int:
+    """Return how many of a rank's batches had no backward pass."""
+    return rank.steps - (rank.stack.backward_passes or 0)
+
+
 def _each(ranks: list[Stuck]) -> str:
     """Return sentences on what the ranks are doing. Those at the same place share one."""
     sentences = []
-    for same in grouped(ranks, lambda rank: (rank.doing, rank.line, rank.steps))[:6]:
+    for same in grouped(ranks, lambda rank: (rank.doing, rank.collective, rank.line, rank.steps))[
+        :6
+    ]:
         first = same[0]
         be = "are" if len(same) > 1 else "is"
         doing = f"in {first.collective} " if first.collective else f"{first.doing} "

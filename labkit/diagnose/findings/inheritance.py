@@ -17,7 +17,7 @@ UNSEEN_IN_WORKERS: list[events.Blindness] = [
 
 @finding(
     "repeated-randomness",
-    lesson="12_your_own_script",
+    lesson="13_your_own_script",
     needs=[needs.workers, needs.two_starts, needs.all_reading],
     fix="Give it another seed in each worker.",
     hidden_by=UNSEEN_IN_WORKERS,
@@ -102,7 +102,7 @@ def shared_file_offset(evidence: Evidence) -> Iterator[Found]:
 
 @finding(
     "shared-connection",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.workers, needs.two_starts, needs.the_detectors],
     fix="Connect in each worker: in worker_init_fn, or on first use in that process.",
     hidden_by=["compiled", "many objects"],

@@ -8,7 +8,7 @@ from labkit.probe import events
 
 @finding(
     "stale-workers",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.workers, needs.a_second_pass, needs.a_new_iterator_per_epoch, needs.the_detectors],
     fix="Keep that value in shared memory, such as a tensor after share_memory_(), and change it in "
     "place. Or set persistent_workers=False, so that each epoch's workers get the dataset anew.",

@@ -28,7 +28,7 @@ OTHER_METHOD = (
 
 @finding(
     "missing-main-guard",
-    lesson="11_when_workers_go_wrong",
+    lesson="12_when_workers_go_wrong",
     needs=[needs.workers],
     fix='Move the code that trains under `if __name__ == "__main__":`.',
 )

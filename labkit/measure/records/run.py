@@ -20,7 +20,7 @@ from labkit.measure.host.memory import Component, Figures
 NODE = 2**32  # In a run joined from several nodes, a process is known as node * NODE + pid.
 Status = Literal["running", "ok", "failed", "timeout", "cancelled"]
 T = TypeVar("T")
-Lack = Literal["hangs", "loader settings", "open epochs", "queues"]
+Lack = Literal["collectives", "hangs", "loader settings", "open epochs", "queues"]
 CUT_SHORT = "its files have been cut short"
 
 

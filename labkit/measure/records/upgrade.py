@@ -41,6 +41,7 @@ def upgrade(run: Run) -> Run:
     _mark_fatal_cuda_calls(run)
     _mark_refused_workers(run)
     lacks: dict[Lack, bool] = {
+        "collectives": any(start.get("probe", 1) < 3 for start in _events(run, "start")),
         "hangs": any(start.get("probe", 1) < 2 for start in _events(run, "start")),
         "loader settings": any("pin_memory" not in loader for loader in _events(run, "loader")),
         "open epochs": "records" not in run.meta,

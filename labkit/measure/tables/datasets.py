@@ -92,6 +92,7 @@ def readers(trace: Trace) -> Iterable[rows.Reader]:
         if row := row_for(first):
             row.first_indices = row.first_indices or first.batch
             row.fingerprints += first.fingerprints
+            row.labels += first.labels or []
     for states in trace.all(events.States):
         if row := row_for(states):
             row.generators = states.generators

@@ -55,6 +55,7 @@ class Measures:
     wait_share: float | None = None
     gpu_busy_share: float | None = None
     total_uss_mib: float | None = None
+    sync_share: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -291,6 +292,8 @@ class Loader(_OfEpoch):
     framework: str | None
     handles: list[str] | None
     may_be_random: bool | None
+    library: str | None
+    under_trainer: bool | None
 
 
 @dataclass(kw_only=True)
@@ -314,6 +317,7 @@ class Reader(_OfEpoch):
     reseeds: bool | None = None
     reorders: bool | None = None
     locks: bool | None = None
+    labels: list[str | None] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ from labkit.measure import footprint
 from labkit.measure.host.gpu import Reading
 from labkit.measure.host.machine import Machine
 from labkit.measure.records.run import total
-from labkit.measure.tables import errors, gpu, loading, memory, rows, waiting
+from labkit.measure.tables import errors, gpu, loading, memory, rows, syncing, waiting
 from labkit.measure.tables.loading import median
 from labkit.measure.tables.passes import Pass
 from labkit.measure.tables.trace import Trace
@@ -55,8 +55,8 @@ def summary(trace: Trace) -> Iterator[rows.Summary]:
         settings["ranks"] = 1
     if settings.get("dataset", "").endswith(PACKED):
         settings["samples"] = loaders[0].length if loaders else None
-    measures = rows.Measures(cuda_processes=gpu.count(trace) if trace.epochs else None)
-    measures.gpu_mib, gpu_remark = gpu.total(trace)
+    measures = rows.Measures()
+    gpu_remark = _add_gpus(measures, trace)
     _add_start_up(measures, trace, main)
     _add_memory(measures, trace, main)
     _add_speed(measures, trace)
@@ -99,6 +99,20 @@ def _busy(trace: Trace) -> bool | None:
 
 def _most(values: Iterable[N | None]) -> N | None:
     return max((value for value in values if value is not None), default=None)
+
+
+def _add_gpus(measures: rows.Measures, trace: Trace) -> str | None:
+    """Add the figures of the GPUs, and return why their memory is missing or how it was estimated."""
+    measures.cuda_processes = 0 if trace.epochs else None
+    if not any(use.outcome == "context" for use in gpu.uses(trace).values()):
+        return gpu.why_no_memory(trace)
+    from labkit.measure.tables import contexts  # A job on the CPU never loads this.
+
+    if trace.epochs:
+        measures.cuda_processes = contexts.count(trace)
+    measures.gpu_busy_share = contexts.busy_share(trace)
+    measures.gpu_mib, remark = contexts.total(trace)
+    return remark
 
 
 def _add_start_up(measures: rows.Measures, trace: Trace, main: set[int]) -> None:
@@ -168,7 +182,8 @@ def _add_speed(measures: rows.Measures, trace: Trace) -> None:
         measures.data_wait_s = waited_s
     if pace := waiting.pace(trace, trace.main_epochs):
         measures.wait_share = pace.wait_share
-    measures.gpu_busy_share = gpu.busy_share(trace)
+    if timed := syncing.syncing(trace):
+        measures.sync_share = timed.share()
 
 
 class _Timing(NamedTuple):
@@ -224,6 +239,12 @@ def _why(column: str, row: rows.Summary, trace: Trace) -> str:
     if column == "gpu_busy_share":
         used = row.measures.cuda_processes and row.device_used != "stand-in"
         return "no reading of it fell within an epoch" if used else "the run used no GPU"
+    if column == "sync_share":
+        if all(group.world_size == 1 for group in trace.all(events.JoinedGroup)):
+            return "there is only one rank"
+        if trace.run.lacks("collectives"):
+            return "this run was made before labkit measured it"
+        return "no collective of all ranks was timed during an epoch"
     if column == "wait_share" and trace.epochs and row.status == "ok":
         return "no pass over the loader gave a second batch"
     if "incomplete" in trace.meta:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from labkit.measure.tables import (
     columns,
     errors,
-    gpu,
     loading,
     memory,
     rows,
@@ -27,7 +26,6 @@ _BUILDERS: dict[type, Callable[[Trace], Iterable[Any]]] = {
     rows.Memory: memory.over_time,
     rows.Component: memory.components,
     rows.Stage: memory.stages,
-    rows.Context: gpu.contexts,
     rows.Line: waiting.lines,
     rows.Span: waiting.spans,
 }
@@ -36,9 +34,9 @@ _BUILDERS: dict[type, Callable[[Trace], Iterable[Any]]] = {
 def _builder(kind: type) -> Callable[[Trace], Iterable[Any]]:
     if kind in _BUILDERS:
         return _BUILDERS[kind]
-    from labkit.measure.tables import datasets  # Only diagnosis asks for these.
+    from labkit.measure.tables import contexts, datasets  # A sweep asks for none of these.
 
-    return datasets.BUILDERS[kind]
+    return contexts.contexts if kind is rows.Context else datasets.BUILDERS[kind]
 
 
 class Tables:

@@ -22,7 +22,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 try:
     _source = os.path.join(os.path.dirname(_HERE), "__init__.py")
     _run(importlib.util.spec_from_file_location("_labkit_probe", _source))
-    sys.modules["_labkit_probe"].install()
+    importlib.import_module("_labkit_probe.parts").install()
 except Exception:
     pass  # The script runs unwatched, and the report says that nothing was seen.
 _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))

@@ -24,6 +24,7 @@ class Callback:
 
 
 # In a rank.
+loader_described = Callback()  # The loader, and its `events.Loader`.
 epoch_begins = Callback()  # The iterator, its loader, and its previous epoch if it is reused.
 worker_starts = Callback()
 batch_asked = Callback()  # The epoch.

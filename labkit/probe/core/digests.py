@@ -22,11 +22,11 @@ def digest(value: Any, salt: bytes | None = None) -> str:
     """Return a digest of a value's repr, under the job's salt unless another is given."""
     text = repr(value).encode(errors="replace")
     return hashlib.blake2b(
-        text, digest_size=6, key=_job_salt() if salt is None else salt
+        text, digest_size=6, key=job_salt() if salt is None else salt
     ).hexdigest()
 
 
-def _job_salt() -> bytes:
+def job_salt() -> bytes:
     global _salt
     if _salt is None and SCRATCH:
         path = scratch_file(channels.SALT)
@@ -42,8 +42,8 @@ def agree_on_a_salt() -> None:
     path = scratch_file(channels.SALT)
     # MPI has no store. The ranks then report different salts, and their samples are not compared.
     with contextlib.suppress(AttributeError, RuntimeError, OSError):
-        agreed = c10d._get_default_store().compare_set("labkit_salt", "", _job_salt().decode())
-        if agreed and agreed != _job_salt():
+        agreed = c10d._get_default_store().compare_set("labkit_salt", "", job_salt().decode())
+        if agreed and agreed != job_salt():
             with open(f"{path}-{os.getpid()}", "wb") as file:
                 file.write(agreed)
             os.replace(file.name, path)  # For workers that are not forked.

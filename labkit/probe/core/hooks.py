@@ -29,11 +29,11 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
 def wrap(module: str, path: str, hook: Callable[..., Any], optional: bool = False) -> None:
     """Route calls of `module.path` through `hook(original, *args, **kwargs)`.
 
-    An `optional` name is one that older versions of torch lack.
+    An `optional` name is one that some versions of its library lack.
     """
 
     def patch(imported: Any) -> None:
-        if optional and not hasattr(imported, path.partition(".")[0]):
+        if optional and not _has(imported, path):
             return
         parent, _, name = path.rpartition(".")
         owner = _find(imported, parent) if parent else imported
@@ -84,7 +84,7 @@ def _replace(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(wrapper) if static else wrapper)
 
 
-def before_call(module: str, path: str, action: Callable[..., Any]) -> None:
+def before_call(module: str, path: str, action: Callable[..., Any], optional: bool = False) -> None:
     """Call `action` with the same arguments each time `module.path` is about to be called."""
 
     def hook(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ def before_call(module: str, path: str, action: Callable[..., Any]) -> None:
             action(*args, **kwargs)
         return original(*args, **kwargs)
 
-    wrap(module, path, hook)
+    wrap(module, path, hook, optional)
 
 
 def after_call(module: str, path: str, action: Callable[..., Any], optional: bool = False) -> None:
@@ -124,6 +124,13 @@ def expect(module: str, path: str, *attributes: str) -> None:
                     guard.note("AttributeError", f"{module}.{path.rpartition('.')[0]}.{name}")
 
     after_import(module, check)
+
+
+def _has(module: Any, path: str) -> bool:
+    found = functools.reduce(
+        lambda owner, name: getattr(owner, name, None), path.split("."), module
+    )
+    return found is not None
 
 
 def _find(module: Any, path: str) -> Any:

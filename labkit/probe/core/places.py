@@ -49,6 +49,7 @@ def _places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
     ]
 
 
+@functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     """Return whether a file is the user's. An experiment's script counts."""
     # A frame of a library's Cython code, as in CuPy or pandas, has no folder to tell it by.
@@ -126,3 +127,18 @@ def framework() -> str | None:
     """Return "lightning" or "accelerate" if that framework led to this call."""
     packages = (place.module.partition(".")[0] for place in stack())
     return next((FRAMEWORKS[package] for package in packages if package in FRAMEWORKS), None)
+
+
+def under_trainer() -> bool:
+    """Return whether Hugging Face's Trainer led to this call."""
+    return any(place.module == "transformers.trainer" for place in stack())
+
+
+def quick_caller() -> tuple[str, int] | None:
+    """Return the file and line of the user's innermost call. This is cheap enough for every step."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None

@@ -76,7 +76,7 @@ def _born(forked: bool) -> None:
         ready.born = clock()
         ready.imported = None
         ready.unpickled = None
-        emit(events.Started(parent=os.getppid(), forked=forked, probe=2))
+        emit(events.Started(parent=os.getppid(), forked=forked, probe=3))
 
 
 def _imported(name: str | None) -> None:

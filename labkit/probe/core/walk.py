@@ -140,7 +140,7 @@ def names_in(nodes: list[Node]) -> set[str]:
 
 
 @functools.lru_cache(256)
-def _globals_read(function: types.CodeType) -> set[str]:
+def globals_read(function: types.CodeType) -> set[str]:
     """Return the global names that code reads, without attributes such as `self.epoch`."""
     steps = (step for code in _with_nested(function) for step in dis.get_instructions(code))
     return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -220,7 +220,7 @@ def _reached_by_code(node: Node) -> Iterator[Node]:
     function = node.value
     for name in sorted(names_used(function) & function.__globals__.keys()):
         value = function.__globals__[name]
-        if type(value) is types.ModuleType or name in _globals_read(function.__code__):
+        if type(value) is types.ModuleType or name in globals_read(function.__code__):
             yield Node(name, value, pickled=False)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):  # noqa: B905
         try:

@@ -29,6 +29,7 @@ _CAUSES: dict[events.Cause, str] = {
     "cuda-fork": r"Cannot re-initialize CUDA in forked subprocess",
     "peer": r"Connection (closed|reset) by peer|Timed out waiting|Broken pipe|pickle data was truncated",
     "worker-killed": r"is killed by signal: [\w ]+",
+    "no-shard": r"fewer shards than workers",
     "worker-gone": r"exited unexpectedly",
     "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",
 }

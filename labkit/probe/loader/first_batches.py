@@ -8,11 +8,12 @@ from .. import events
 from ..core.log import emit, guard
 from ..core.process import in_a_group
 from ..core.walk import IN_WORKER, Node, names_in, names_used, walk
-from . import handles
+from . import handles, streams
 from .survey import fingerprint
 
 # How many samples are fingerprinted per pass, and over how many batches state is followed.
 STREAM_SAMPLES = 128
+LABELLED_SAMPLES = 48
 INDEXED_SAMPLES = 8
 STATE_FETCHES = 4
 _RESEEDS = {"seed", "manual_seed", "set_state", "setstate", "default_rng", "RandomState", "Random"}
@@ -34,8 +35,10 @@ class FirstBatches:
         self.roots = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
         self.stream = hasattr(fetcher, "dataset_iter")
         self.wanted = STREAM_SAMPLES if self.stream else INDEXED_SAMPLES
+        self.labels_wanted = LABELLED_SAMPLES
         self.fetches = 0
         self.fingerprints: list[str | None] = []
+        self.labels: list[str | None] = []
         self.states: list[dict[str, Any]] = []
         self.reported: dict[str, list[Any]] = {}
         self.nodes = (
@@ -60,6 +63,9 @@ class FirstBatches:
         with guard:
             first = samples[: self.wanted] if self.batched and type(samples) is list else [samples]
             self.fingerprints += map(fingerprint, first[: self.wanted])
+            if self.stream:
+                self.labels += map(streams.labels, first[: min(self.wanted, self.labels_wanted)])
+                self.labels_wanted = max(0, self.labels_wanted - len(first))
             self.wanted -= len(first[: self.wanted])
         return self.collate(samples)
 
@@ -85,8 +91,10 @@ class FirstBatches:
                 event.nth = self.nth
             else:
                 event.loader, event.epoch = self.key
+            event.labels = self.labels or None
             emit(event)
             self.fingerprints = []
+            self.labels = []
 
     def has_seen_enough(self) -> bool:
         return self.fetches >= (STREAM_SAMPLES if self.wanted else STATE_FETCHES)

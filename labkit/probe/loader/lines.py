@@ -26,7 +26,6 @@ IDLE_S = 1.0  # The thread ends when nothing has been read for this long.
 MAX_LINES = 200
 
 Tally = dict[tuple[str, str, str], float]  # Seconds by place, function and what that calls.
-_is_users = functools.lru_cache(1024)(places.is_users)
 _name = functools.lru_cache(1024)(places.name)
 
 
@@ -86,10 +85,10 @@ def _blame(whole: list[tuple[CodeType, int | None]]) -> tuple[str, str, str] | N
         for code, line in inside
         if not code.co_filename.startswith(PROBE)
     ]
-    if len(inside) == len(whole) or not stack or "fingerprint" in own_work:
+    if len(inside) == len(whole) or not stack or {"fingerprint", "labels"} & {*own_work}:
         return None
     in_users_code = (
-        position for position, (code, _) in enumerate(stack) if _is_users(code.co_filename)
+        position for position, (code, _) in enumerate(stack) if places.is_users(code.co_filename)
     )
     number = next(in_users_code, len(stack) - 1)
     names = [getattr(code, "co_qualname", code.co_name) for code, _ in stack]

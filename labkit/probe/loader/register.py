@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import events
-from ..core import own_job, places, process, progress
+from ..core import callbacks, own_job, places, process, progress
 from ..core.hooks import expect, wrap, wrap_in_family
 from ..core.log import emit, guard
 from ..core.walk import DATASET, is_a, walk
-from . import blind_spots, survey
+from . import blind_spots, streams, survey
 from .epoch import Followed
 
 MODULE = "torch.utils.data.dataloader"
@@ -96,7 +96,8 @@ def follow(loader: Any) -> Followed | None:
         if _count >= MAX_LOADERS:
             return None
         _count += 1
-        followed = Followed(_describe(loader, known.lines, origin), own_job.ids_of_share(loader))
+        ids = own_job.ids_of_share(loader)
+        followed = Followed(_describe(loader, known.lines, origin, own_ids=ids is not None), ids)
         _loaders[key] = followed, weakref.ref(dataset) if weak else lambda: None
     known.followed = True
     for outer in [o for o in _unseen if o is loader or any(v is loader for v in _inner_loaders(o))]:
@@ -113,7 +114,7 @@ def report_lengths(iterator: Any, about: events.Loader) -> None:
         emit(events.Lengths(about.loader, about.length, about.expected_batches))
 
 
-def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
+def _describe(loader: Any, lines: list[str], origin: str, own_ids: bool) -> events.Loader:
     """Report a loader's settings, dataset and sampler, and return that event."""
     stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
     module = sys.modules["multiprocessing"]
@@ -128,22 +129,26 @@ def _describe(loader: Any, lines: list[str], origin: str) -> events.Loader:
         dataset=type(loader.dataset).__name__,
         stream=stream,
         length=None,
-        own_ids=own_job.ids_of_share(loader) is not None,
+        own_ids=own_ids,
         threads=sys.modules["torch"].get_num_threads(),
         rank_variable=os.environ.get("RANK"),
         prefetch_factor=loader.prefetch_factor and int(loader.prefetch_factor),
         pin_memory=bool(loader.pin_memory),
         in_order=bool(getattr(loader, "in_order", True)),
         framework=places.framework(),
+        under_trainer=places.under_trainer(),
     )
     with guard:
         nodes = list(walk(survey.parts(loader), DATASET))
         survey.dataset(nodes, about)
         blind_spots.survey_dataset(loader, nodes, about)
+        if stream:
+            streams.survey(nodes, about)
     with guard:
         if not stream:
             survey.sampler(loader, about)
             survey.add_lengths(loader.dataset, loader._index_sampler, about)
     progress.table()  # The recorder opens it when it hears of the loader.
     emit(about)
+    callbacks.loader_described(loader, about)
     return about

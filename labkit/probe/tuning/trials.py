@@ -7,6 +7,7 @@ import gc
 import itertools
 import os
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core import places, progress
 from ..core.hooks import after_import
-from ..core.log import clock, emit
+from ..core.log import SCRATCH, clock, emit
 from ..core.stacks import DATA, PROBE
 from ..core.walk import attributes
 from ..loader import errors, register, survey
@@ -108,6 +109,7 @@ class _Indices:
 
 class _Trials:
     def __init__(self, observer: Observer, iterator: Any, order: dict[str, Any]) -> None:
+        _keep_sockets_in_the_scratch_folder()
         warnings.simplefilter("ignore")  # The script has had those that are about its settings.
         iterator._labkit_epoch.ended = iterator._labkit_epoch.stopping = True
         iterator._sampler_iter = None  # Its list of indices would count twice.
@@ -212,6 +214,17 @@ class _Trials:
             epoch.measure()
             if epoch.workers and not loader.persistent_workers:
                 iterator._shutdown_workers()
+
+
+def _keep_sockets_in_the_scratch_folder() -> None:
+    """Give multiprocessing a folder for its sockets that goes with the run.
+
+    A held rank is killed, so it would never remove the one that it makes in TMPDIR.
+    """
+    settings = sys.modules["multiprocessing.process"].current_process()._config
+    if settings.get("tempdir") is None:
+        with contextlib.suppress(OSError):
+            settings["tempdir"] = tempfile.mkdtemp(prefix="", dir=SCRATCH)
 
 
 def _end_the_forkserver() -> None:

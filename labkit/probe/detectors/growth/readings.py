@@ -22,6 +22,7 @@ from . import scan
 
 GROWN_MIB = 24
 MAX_HELD = 300
+EVALUATION_BATCHES = {4**power + extra for power in range(1, 8) for extra in (0, 1)}
 
 
 class _Marked(NamedTuple):
@@ -110,7 +111,10 @@ def install() -> None:
 
 
 def _read_rank(epoch: Any) -> None:
-    if (now := clock()) > growth.due and epoch.batches:
+    # Late in a run, readings are too far apart to see one of Trainer's evaluations.
+    evaluates = epoch.about.under_trainer and not epoch.training
+    is_extra = evaluates and epoch.batches in EVALUATION_BATCHES and sys.platform == "linux"
+    if ((now := clock()) > growth.due or is_extra) and epoch.batches:
         growth.read(now, scan.variables, sys.modules["torch"].is_grad_enabled())
 
 

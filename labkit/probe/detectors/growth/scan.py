@@ -18,12 +18,24 @@ from typing import Any
 
 from ... import events
 from ...core import places
-from ...core.walk import ATOMS, BATCH, VARIABLES, attributes, is_a, is_array, items_of, length, walk
+from ...core.walk import (
+    ATOMS,
+    BATCH,
+    VARIABLES,
+    attributes,
+    globals_read,
+    is_a,
+    is_array,
+    items_of,
+    length,
+    walk,
+)
 from ...loader import survey
 
 _MEMOISED = type(functools.lru_cache(len))
 _READS_LOCALS = {"locals", "vars", "exec", "eval"}
 _CAPACITY = re.compile(r"_?(\w*capacity|max_?(size|items|entries)|buffer_size|maxlen)")
+_LIBRARY_LOOPS = ("evaluation_loop", "prediction_loop")
 MAX_DEPTH = 20_000
 
 
@@ -43,7 +55,9 @@ def what_has_grown(
         if (count := _count(node.value)) is not None and node.path not in counts:
             counts[node.path] = count
             largest = max(largest, (_bytes(node.value), node.path))
-            if count > 1.02 * before.get(node.path, count) and len(grown) < 20:
+            # What a library's loop holds was not there before that loop began.
+            earlier = before.get(node.path, 0 if node.path.startswith(_LIBRARY_LOOPS) else count)
+            if count > 1.02 * earlier and len(grown) < 20:
                 found = _describe(node.path, node.value, count)
                 if found["bound"] is None and length(node.value):
                     found["bound"] = _capacity(objects.get(node.path.rpartition(".")[0]), count)
@@ -64,13 +78,27 @@ def _capacity(owner: Any, count: int) -> int | None:
 
 
 def variables() -> dict[str, Any]:
-    """Return the variables of the user's functions that led to this call, and of their modules."""
+    """Return the variables of the user's functions that led to this call, and of their modules.
+
+    Where a library runs the loop, as Trainer does, those of that loop come first.
+    """
     found: dict[str, Any] = {}
+    in_the_loop: dict[str, Any] = {}
     for frame, _ in list(traceback.walk_stack(sys._getframe(1)))[::-1]:
         if places.is_users(frame.f_code.co_filename):
             found.update(frame.f_globals)
             found.update(_locals(frame))
-    return {name: value for name, value in found.items() if not name.startswith("__")}
+            in_the_loop = {}
+        elif (
+            frame.f_code.co_name.endswith(_LIBRARY_LOOPS)
+            and "-packages" in frame.f_code.co_filename
+        ):
+            variables = _locals(frame)
+            variables.pop("self", None)
+            in_the_loop = {
+                f"{frame.f_code.co_name}: {name}": value for name, value in variables.items()
+            }
+    return in_the_loop | {name: value for name, value in found.items() if not name.startswith("__")}
 
 
 def _locals(frame: Any) -> dict[str, Any]:
@@ -81,7 +109,7 @@ def _locals(frame: Any) -> dict[str, Any]:
     function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
     if not function or sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    if sys.gettrace() or sys.getprofile() or _READS_LOCALS & set(frame.f_code.co_names):
+    if sys.gettrace() or sys.getprofile() or _READS_LOCALS & globals_read(frame.f_code):
         return {}  # The script or its debugger uses that same copy.
     copy = frame.f_locals
     found = dict(copy)

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 11. Why did it hang, grow or die?
+# # 12. Why did it hang, grow or die?
 #
 # One job hangs at its first batch and prints nothing, although the same script works with
 # `num_workers=0`. Another is fine for hours, and then a worker is killed. What is going on in those
@@ -498,4 +498,4 @@ lab.explorer(
 # - [Multiprocessing best practices](https://docs.pytorch.org/docs/stable/notes/multiprocessing.html),
 #   on avoiding and fighting deadlocks.
 #
-# Next: [12. Your own script](12_your_own_script.ipynb)
+# Next: [13. Your own script](13_your_own_script.ipynb)

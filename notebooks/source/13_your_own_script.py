@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 12. Your own script
+# # 13. Your own script
 #
 # A script runs without an error, and its loss goes down. How would you know if it had any of the
 # faults of this course?

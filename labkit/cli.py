@@ -20,6 +20,7 @@ from labkit.measure import host
 from labkit.measure.host import machine
 from labkit.measure.host.files import write_bytes
 from labkit.measure.host.tree import passed_signals
+from labkit.text import check_choice
 
 app = typer.Typer(
     help="Measure what PyTorch's DDP ranks and DataLoader workers really cost.",
@@ -32,6 +33,18 @@ Out = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Keep the runs 
 LoaderAt = Annotated[
     str | None, typer.Option(metavar="FILE:LINE", help="Which loader, if not the one that trains.")
 ]
+JsonFile = Annotated[
+    Path | None,
+    typer.Option("--json", metavar="FILE", help="Also write the result there, for programs."),
+]
+FailOn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="problem",
+        help="Exit with 3 if there is a problem, and 4 if that could not be checked.",
+    ),
+]
+Everything = Annotated[bool, typer.Option("--all", help="In a terminal, fold nothing away.")]
 _PASS_THROUGH = {"ignore_unknown_options": True, "allow_extra_args": True}
 
 
@@ -147,26 +160,57 @@ def watch(
     out: Out = None,
     seconds: Annotated[float | None, typer.Option(help="Stop the command after this long.")] = None,
     grace: Annotated[float, typer.Option(help="Seconds from SIGTERM to SIGKILL.")] = 30,
+    json_file: JsonFile = None,
+    fail_on: FailOn = None,
+    everything: Everything = False,
 ) -> None:
     """Run your own script unchanged, then report on standard error.
 
     The exit code is the script's, or 124 if --seconds stopped it.
     """
+    from labkit.diagnose import for_programs
+
+    json_file = _check_for_programs(json_file, fail_on)
+    verdict_code = for_programs.UNCHECKED
     with _passing_signals() as control:
         try:
             results = labkit.watch(command, out=out, seconds=seconds, grace=grace, control=control)
-            warn(str(results), lead="\n")
+            with contextlib.suppress(OSError):  # Standard error may be a pipe that has been closed.
+                print("\nlabkit: ", end="", file=sys.stderr)
+                results.report().show(sys.stderr, everything)
+            verdict_code = _tell_programs(results, json_file)
         except Exception:  # The script's exit code still counts.
             if not control.runs or control.runs[0].meta["status"] == "running":
                 raise
             warn(f"The report failed.\n{traceback.format_exc()}")
     meta = control.runs[0].meta
     code = 124 if meta["status"] == "timeout" else meta["exit_code"]
+    if fail_on and (code == 0 or meta["status"] == "timeout"):
+        code = verdict_code
     if code is not None and code < 0:
         host.system.end_by_signal(-code)
     elif code is not None and code >= 2**31:
         code -= 2**32  # Ctrl-C or a crash on Windows. Unsigned, Python would exit with -1 instead.
     raise typer.Exit(1 if code is None else code)
+
+
+def _check_for_programs(json_file: Path | None, fail_on: str | None = None) -> Path | None:
+    """Refuse bad options before anything runs, and return the path of the file."""
+    from labkit.diagnose import for_programs
+
+    if fail_on is not None:
+        check_choice("--fail-on value", fail_on, ["problem"])
+    return json_file and for_programs.claim(json_file)
+
+
+def _tell_programs(results: "labkit.Results", json_file: Path | None) -> int:
+    """Write the result if a file was named, and return the exit code for --fail-on."""
+    from labkit.diagnose import for_programs
+
+    content = for_programs.of_report(results)
+    if json_file:
+        for_programs.write(json_file, "report", content)
+    return for_programs.exit_code(content)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -186,12 +230,16 @@ def tune(
         float,
         typer.Option(help="After a stop, seconds to reach the next batch."),
     ] = 30,
+    json_file: JsonFile = None,
 ) -> None:
     """Find the best DataLoader settings for your own script, unchanged.
 
     The script takes a few real steps, and the files that it changes are put back.
     Ctrl-C gives the best so far.
     """
+    from labkit.diagnose import for_programs
+
+    json_file = _check_for_programs(json_file)
     with _passing_signals() as control:
         tuning = labkit.tune(
             command,
@@ -203,6 +251,8 @@ def tune(
             control=control,
         )
         print(f"\n{tuning}")
+    if json_file:
+        for_programs.write(json_file, "tuning", tuning.for_programs())
 
 
 @contextlib.contextmanager
@@ -226,13 +276,22 @@ def _passing_signals() -> Iterator[Any]:
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Run folders. Two runs: before and after.")],
     html: Annotated[Path | None, typer.Option(help="Where to write it.")] = None,
+    json_file: JsonFile = None,
+    fail_on: FailOn = None,
+    everything: Everything = False,
 ) -> None:
-    """Print the findings, and write them with pictures to one HTML file (FOLDER/report.html)."""
+    """Print the findings, and write them with pictures to one HTML file (FOLDER/report.html).
+
+    A run that is still going is reported as far as it has got.
+    """
+    json_file = _check_for_programs(json_file, fail_on)
     made = labkit.report(*folders)
     file = html or (folders[-1] if folders[-1].is_dir() else Path()) / "report.html"
-    print(made)
+    made.show(sys.stdout, everything)
+    verdict_code = _tell_programs(made.results, json_file)
     made.save(file)
     print(f"\nWrote {file}")
+    raise typer.Exit(verdict_code if fail_on else 0)
 
 
 @app.command()

@@ -1,14 +1,14 @@
 """The report on a run, or on two runs as before and after: text, notebook HTML, or one file."""
 
 import functools
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TextIO
 
 import pandas as pd
 
 from labkit import plot
-from labkit.diagnose import lessons, verdict
+from labkit.diagnose import glance, lessons, verdict
 from labkit.diagnose.diagnosis import CHECKS, diagnose
 from labkit.errors import AlreadyExists, InvalidValue
 from labkit.lab import overview
@@ -18,8 +18,8 @@ from labkit.measure.host.files import StrPath, to_write, write_text
 from labkit.measure.tables.memory import peaks
 from labkit.measure.tables.rows import Finding
 from labkit.plot import embedding
-from labkit.text import counted, in_mib, when
-from labkit.views import html
+from labkit.text import counted, in_mib, listed, when
+from labkit.views import html, terminal
 from labkit.views.blocks import Block, Shown, as_html, as_text, block, folded, small_print, table
 from labkit.views.labels import describe, number
 
@@ -101,36 +101,70 @@ class Report(Shown):
             path, html.render("page", body=as_html(self._blocks(in_page=True)), lessons=taught)
         )
 
-    def _blocks(self, in_page: bool = False) -> Iterator[Block]:
+    def show(self, stream: TextIO, everything: bool = False) -> None:
+        """Print the report. In a terminal its details are folded away, unless `everything` is asked for."""
+        terminal.show(self._blocks(brief=stream.isatty() and not everything), stream)
+
+    def _blocks(self, in_page: bool = False, brief: bool = False) -> Iterator[Block]:
         """Yield the report's parts. A saved page has its pictures unfolded, and links within itself."""
         if len(self.results) > 2:
             yield from _many_runs(self.results, in_page)
             return
-        yield block("heading", self._heading(), "plain")
-        if not self._stopped_as_asked():
-            yield from overview.errors(self.latest)
-        yield table(self._figures(), header=len(self.results) > 1)
+        yield from self._first_screen(in_page)
+        notes = glance.by_cost(self.latest.rows(Finding), "note")
+        if brief:
+            yield self._in_brief(notes)
+            return
+        if notes:
+            title = (
+                f"{counted(len(notes), 'note')}, which may be fine: {listed(n.code for n in notes)}"
+            )
+            yield folded(title, [glance.finding_block(note, in_page) for note in notes])
+        if len(self.results) == 1:
+            yield folded("All figures", [table(self._figures(), header=False)])
         if self.latest.epochs.empty:
             yield Block(overview.tree(self.latest), str)  # HTML has it among the pictures.
-        for remark in self._remarks():
-            yield block("notice", remark, "info")
-        for change in self._changes():
-            yield block("notice", change.text, _TONES[change.kind])
-        for finding in self.latest.rows(Finding):
-            yield _finding(finding, in_page)
-        if self._diagnosis and self.latest.runs[0].watched:
-            yield block("notice", verdict.next_step(self._diagnosis), "info")
-        yield small_print(self._notes(), "quiet")
+        yield folded(self._checks_in_brief(), [small_print(self._coverage(), "quiet")])
         titles = ["Before: ", "After: "] if len(self.results) == 2 else [""]
         for title, run in zip(titles, self.results, strict=True):
             yield Block("", functools.partial(_processes_and_pictures, title, run, in_page))
+
+    def _first_screen(self, in_page: bool) -> Iterator[Block]:
+        """Yield the verdict, where time and memory go, and the problems in order of what they cost."""
+        heading = block("heading", self._heading(), "plain")
+        yield heading._replace(terminal=lambda: terminal.plain(heading.text, "bold"))
+        if not self._stopped_as_asked():
+            yield from overview.errors(self.latest)
+        for change in self._changes():
+            yield block("notice", change.text, _TONES[change.kind])
+        if len(self.results) == 2:
+            yield table(self._figures(), header=True)
+        elif self._diagnosis:
+            yield glance.breakdown_block(glance.breakdowns(self._diagnosis.evidence))
+        for problem in glance.by_cost(self.latest.rows(Finding), "problem"):
+            yield glance.finding_block(problem, in_page)
+        if self._diagnosis and self.latest.runs[0].watched:
+            yield block("notice", verdict.next_step(self._diagnosis), "info")
+        yield small_print([*filter(None, self._remarks()), *self._notes()], "quiet")
+
+    def _checks_in_brief(self) -> str:
+        found = set(self.latest.findings["code"])
+        unchecked = self.unchecked().keys() - found
+        passed = len(CHECKS) - len(found) - len(unchecked)
+        return f"{counted(passed, 'check')} found nothing; {len(unchecked)} did not apply or lacked evidence"
+
+    def _in_brief(self, notes: list[Finding]) -> Block:
+        """Return one line for each note and one for the checks, in place of all the details."""
+        lines = [f"Note: {note.code} at {note.where}." for note in notes]
+        text = "\n".join([*lines, f"{self._checks_in_brief()}. --all shows everything."])
+        return Block(text, str, lambda: terminal.plain(text, "dim"))
 
     def _heading(self) -> str:
         """Return the first line: the run's name, the verdict, and how the run ended."""
         row = self.latest.summary.iloc[0]
         name = describe(row, ["command"]) or describe(row, ["label"]) or "Experiment"
         name += when(len(self.results) == 2, ", after the change")
-        if self._stopped_as_asked():
+        if self._stopped_as_asked() or row["status"] == "running":
             ending = ""
         elif row["status"] != "ok":
             ending = f" Status: {row['status']}."
@@ -167,7 +201,7 @@ class Report(Shown):
         notes = (note for run in self.results for note in run.notes)  # Two runs are no repeats.
         mixed = self.results.summary["recorded"].nunique() > 1
         warning = ["Only one run is a recording, so do not compare their times."] if mixed else []
-        return [*warning, *self._coverage(), *dict.fromkeys(notes)]
+        return [*warning, *dict.fromkeys(notes)]
 
     def _figures(self) -> pd.DataFrame:
         """Return the main figures as text, with a column for each run."""
@@ -224,7 +258,7 @@ def _many_runs(results: Results, in_page: bool) -> Iterator[Block]:
         names.append("room")
     yield Block("", lambda: as_html(_pictures(names, results)))
     for run in results:
-        findings = [_finding(finding, in_page) for finding in run.rows(Finding)]
+        findings = [glance.finding_block(finding, in_page) for finding in run.rows(Finding)]
         title = f"{describe(run.summary.iloc[0], varying or ['run_id'])}: {_answer(run)}."
         if findings:
             yield Block(f"{title}\n\n{as_text(findings)}", folded(title, findings).html)
@@ -250,16 +284,3 @@ def _processes_and_pictures(title: str, run: Results, opened: bool) -> str:
 
 def _pictures(names: list[str], results: Results) -> list[Block]:
     return [embedding.block(getattr(plot, name), results) for name in names]
-
-
-def _finding(finding: Finding, in_page: bool) -> Block:
-    """Return a finding as a block, with a link to its lesson in HTML."""
-    text = (
-        f"{finding.severity.upper()} {finding.code} at {finding.where}\n"
-        f"  {finding.message}\n  Fix: {finding.fix} (lesson {finding.lesson})"
-    )
-    if finding.details:
-        text += f"\n\n{textwrap.indent(finding.details, '  ')}"
-    return Block(
-        text, lambda: html.part("finding", finding, lessons.about(finding.lesson, in_page))
-    )

@@ -6,6 +6,7 @@ from typing import Literal
 
 from labkit.diagnose.diagnosis import CHECKS, Diagnosis
 from labkit.diagnose.findings import Evidence, needs
+from labkit.diagnose.findings.gains import END_A_RUN
 from labkit.measure.tables.rows import Epoch, Error
 from labkit.probe import events
 from labkit.text import counted
@@ -13,10 +14,6 @@ from labkit.text import counted
 # A stopped run may have hung if it had no batch for longer than both of these.
 QUIET_S = 3
 QUIET_STEPS = 20
-END_A_RUN = {
-    *("hang", "worker-killed", "missing-main-guard", "unpicklable", "shared-memory-full"),
-    *("too-many-open-files", "cuda-in-worker", "uneven-batches"),
-}
 # These can vanish only because the second run has less data, or less time to meet them.
 SMALLER = 0.75
 GROW_WITH_THE_DATASET = {
@@ -56,6 +53,9 @@ def _ending(evidence: Evidence, hung: bool) -> str | None:
     """Return how the run ended, unless it simply finished."""
     meta = evidence.run.meta
     code = evidence.summary.exit_code
+    if meta["status"] == "running":
+        seconds = meta.get("so_far", (0,))[0]
+        return f"{'hanging' if hung else 'still running'} after {seconds:,.0f} s"
     if evidence.trace.finished or "wall_s" not in meta:
         return None
     if meta["status"] == "failed":
@@ -102,6 +102,8 @@ def next_step(run: Diagnosis) -> str:
         return f"Next: mend the crash. {lead} script's own output says more. Then watch it again."
     if run.problems:
         return f"Next: make the first fix and {again}"
+    if evidence.summary.status == "running":
+        return "Next: ask again later, since some checks need a whole epoch or the end of the run."
     if not evidence.all(Epoch):
         return "Next: watch it for long enough to read batches from a torch DataLoader."
     if not evidence.trace.finished and _quiet_s(evidence):
@@ -122,6 +124,8 @@ def _quiet_s(evidence: Evidence) -> float | None:
     trace = evidence.trace
     if "incomplete" in trace.meta or trace.meta.get("log_full") or trace.unfollowed:
         return None
+    if "wall_s" not in trace.meta:
+        return None
     stopped = trace.meta["began"] + trace.meta.get("stopped_s", trace.meta["wall_s"])
     times = [(epoch.progress or epoch.iter).t for epoch in trace.passes.values()]
     times += [loader.t for loader in trace.loaders.values()]
@@ -140,6 +144,8 @@ def first_line(run: Diagnosis) -> str:
         answer += f", and there may be more ({gap})" if gap and not end else ""
     elif gap:
         answer = f"no verdict ({gap})"
+    elif evidence.summary.status == "running":
+        answer = "nothing wrong so far"
     elif end and (not stopped_as_asked(evidence) or _quiet_s(evidence)):
         answer = "no check names the cause"
     elif evidence.run.meta.get("log_full"):
@@ -147,6 +153,20 @@ def first_line(run: Diagnosis) -> str:
     else:
         answer = "nothing wrong in the part that ran" if end else "no problem found"
     return f"{end}; {answer}" if end else answer
+
+
+Outcome = Literal["passed", "problem", "failed", "unchecked"]
+
+
+def outcome(run: Diagnosis) -> Outcome:
+    """Return the verdict as a word for programs. Only "no problem found" has passed."""
+    evidence = run.evidence
+    if evidence.summary.status == "failed" or evidence.trace.lost_rank:
+        return "failed"
+    if run.problems:
+        return "problem"
+    is_whole = evidence.trace.finished and not evidence.run.meta.get("log_full")
+    return "passed" if is_whole and not _gap(evidence) else "unchecked"
 
 
 def _gap(evidence: Evidence) -> str | None:

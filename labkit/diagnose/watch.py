@@ -12,8 +12,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from labkit.diagnose.findings import Evidence, hang
-from labkit.errors import InvalidType, InvalidValue, NotFound, warn
+from labkit.diagnose import live
+from labkit.errors import InvalidType, InvalidValue, NotFound
 from labkit.lab import folder_summary
 from labkit.lab.results import Results
 from labkit.lab.steps import remember
@@ -21,8 +21,7 @@ from labkit.measure import host
 from labkit.measure.host.files import StrPath
 from labkit.measure.launch.supervise import Control, Job, supervise
 from labkit.measure.records import folders
-from labkit.measure.records.run import Purpose, Run
-from labkit.measure.tables.trace import Trace
+from labkit.measure.records.run import Purpose
 from labkit.probe.core.walk import is_a
 
 # The programs and modules whose `-m` names a module.
@@ -75,7 +74,8 @@ def job_for(command: Sequence[StrPath] | StrPath, seconds: float | None, grace: 
         purpose=Purpose(mode="watch", settings={}, command=_name(argv)),
         timeout_s=seconds,
         grace_s=grace,
-        announce=_announce,
+        announce=live.announce_silence,
+        review=live.Reviewer(),
     )
 
 
@@ -98,10 +98,6 @@ def _name(argv: list[str]) -> str:
         elif word.endswith(".py") or os.path.exists(word):
             in_launcher = False  # It may be a script under another name.
     return " ".join(names)
-
-
-def _announce(run: Run) -> None:
-    warn(hang.announcement(Evidence(Trace(run))))
 
 
 def _words(command: Sequence[StrPath] | StrPath) -> list[str]:

@@ -52,6 +52,7 @@ class Results(Shown):
     stages = _Table("stages", "What each stage of a process's life added to its RSS.")
     gpus = _Table("gpus", "One row per process and GPU on which it has a context.")
     lines = _Table("lines", "The lines that reading batches spends its time in.")
+    reading = _Table("reading", "The stages of reading a batch, such as each transform.")
     spans = _Table("spans", "The first batches of an epoch: each wait, and each reading.")
     findings = _Table("findings", "One row per finding.")
 

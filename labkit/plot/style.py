@@ -142,5 +142,7 @@ def measured(results: Results, column: str) -> pd.DataFrame:
     check_choice("figure", column, MEASURES)
     summary = results.summary
     # A watched script is often stopped on purpose, and its figures hold up to there.
-    stopped = summary["command"].notna() & summary["status"].isin(["timeout", "cancelled"])
+    stopped = summary["command"].notna() & summary["status"].isin(
+        ["timeout", "cancelled", "running"]
+    )
     return summary[((summary["status"] == "ok") | stopped) & summary[column].notna()]

@@ -211,6 +211,10 @@ class Loader(Event, name="loader"):
     framework: str | None = None  # "lightning" or "accelerate", if that iterates the loader.
     library: str | None = None  # "datasets" or "webdataset", if a stream is built on that.
     under_trainer: bool | None = None  # Hugging Face's Trainer iterates the loader.
+    workers_option: str | None = None  # The script's own option that sets `num_workers`.
+    chosen_at: dict[str, str] | None = (
+        None  # By name, the user's line that chose a library's stage.
+    )
 
 
 @dataclass
@@ -305,6 +309,7 @@ class EpochState(Progress, name="epoch"):
     ids: str | None = None
     built_graph: bool | None = None  # For a backward pass. It is known once the epoch has ended.
     batch_bytes: int | None = None  # The tensors of the largest batch that was looked at.
+    pin_s: float | None = None
 
 
 @dataclass
@@ -365,6 +370,7 @@ class Fetches(Event, name="fetches"):
     helpers_queued_s: float | None = None  # The same, for its other Python threads.
     spans: list[tuple[float, float]] | None = None
     cores: list[int] | None = None  # The first few that a worker may use.
+    stages: list[Line] | None = None  # By `function`, with `calls` set if that is a library's.
     threads: int | None = None  # A worker's own, and those of libraries that were at work.
 
 

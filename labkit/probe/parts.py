@@ -15,11 +15,11 @@ _LATER_OBJECTS = 300  # About what the wrappers and a loader's records add after
 # The modules that have an `install` function. Where two wrap one function, the later is outside.
 _PARTS = (
     "core.process loader.errors loader.register loader.rank loader.lines loader.worker "
-    "core.responder loader.lengths loader.models loader.streams "
+    "core.responder loader.lengths loader.models loader.streams loader.flags loader.pinning "
     "detectors.cuda detectors.deaths detectors.growth detectors.inheritance detectors.staleness "
     "detectors.leaks detectors.ranks"
 )
-_TUNING_PARTS = "tuning.files tuning.flags tuning.observer tuning.trials"
+_TUNING_PARTS = "tuning.files tuning.observer tuning.trials"
 
 
 def install() -> None:
@@ -33,7 +33,10 @@ def install() -> None:
         for name in _parts():
             import_module(f"{__package__}.{name}").install()
     finally:
-        _postpone_collection(gc.get_count()[0] - objects_before + _LATER_OBJECTS)
+        from .core import garbage
+
+        objects = gc.get_count()[0] - objects_before + _LATER_OBJECTS
+        garbage.postpone(objects, gc.get_threshold()[0])
         if collects:
             gc.enable()
 
@@ -47,22 +50,3 @@ def _parts() -> list[str]:
     if os.environ.get(channels.COPIES_FOLDER):
         return _PARTS.split() + _TUNING_PARTS.split()
     return _PARTS.split()
-
-
-def _postpone_collection(objects: int) -> None:
-    """Keep the probe's own objects from bringing the script's garbage collections forward.
-
-    Just after `import torch`, a full collection is almost due. A few objects more can move it into
-    each forked worker, where it copies tens of MiB.
-    """
-    usual = gc.get_threshold()
-    raised = (usual[0] + objects, *usual[1:])
-
-    def restore(phase: str, _: object) -> None:
-        if phase == "stop":
-            gc.callbacks.remove(restore)
-            if gc.get_threshold() == raised:
-                gc.set_threshold(*usual)
-
-    gc.set_threshold(*raised)
-    gc.callbacks.append(restore)

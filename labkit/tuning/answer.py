@@ -106,6 +106,31 @@ class Tuning(Shown):
         again = [t.rate for t in self.search.of(settings) if t.confirms and not t.failure]
         return statistics.mean(again) if again else self.search.rate(settings)
 
+    def for_programs(self) -> dict[str, Any]:
+        """Return what `--json` writes. It leaves out the command, which may hold secrets."""
+        search = self.search
+        trials = [
+            {
+                "settings": trial.settings._asdict(),
+                "samples_per_s": None if trial.failure else trial.rate,
+                "memory_mib": trial.memory_mib,
+                "failure": trial.failure,
+            }
+            for trial in search.trials
+        ]
+        return {
+            "loader": "".join(search.held.lines[:1]),
+            "best": self.best,
+            "changed": search.choice() != search.baseline,
+            "gain": self.gain,
+            "gain_range": self.gain_range,
+            "memory_mib": search.memory_mib(search.choice()),
+            "further": self.further.to_dict("records"),
+            "unfinished": self.unfinished,
+            "new_files": self.new_files,
+            "trials": trials,
+        }
+
     def draw(self, ax: Axes | None = None) -> Axes:
         return picture.draw(self.search, self.rate, self.ceiling, ax)
 

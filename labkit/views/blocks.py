@@ -13,6 +13,8 @@ class Block(NamedTuple):
     text: str
     html: Callable[[], str]
     """It is called only if HTML is wanted, since pictures take long to draw."""
+    terminal: Callable[[], Any] | None = None
+    """It gives what `rich` draws in place of the text."""
 
 
 class Shown:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 WAY = sys.argv[1]
-STEPS = 60
+STEPS = 40
 waited_s = 0.0
 
 
@@ -27,7 +27,7 @@ class Rows:
 
     def __getitem__(self, index: int) -> torch.Tensor:
         if WAY == "slow disk":
-            time.sleep(0.07 if rank else 0.005)
+            time.sleep(0.1 if rank else 0.005)
         is_long = WAY == "by turns" and index % 4 in (0, 3)
         return torch.rand(64 if is_long else 8, 4)
 
@@ -47,11 +47,11 @@ def spin(work) -> None:
 
 
 def write_a_summary() -> None:
-    time.sleep(0.05)
+    time.sleep(0.1)
 
 
 def step(number: int, rows: torch.Tensor) -> None:
-    time.sleep(0.002 * len(rows) if WAY == "by turns" else 0.02)
+    time.sleep(0.004 * len(rows) if WAY == "by turns" else 0.04)
     if WAY in ("returns at once", "runs ahead", "aborted"):
         if WAY == "aborted" and number == 20 and rank == 0:
             threading.Timer(9, os.abort).start()  # As NCCL's watchdog does.

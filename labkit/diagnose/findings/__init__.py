@@ -5,5 +5,6 @@ A false alarm is worse than a miss, so a "problem" needs measured evidence of it
 
 from labkit.diagnose.findings.check import CHECKS, Found, finding
 from labkit.diagnose.findings.evidence import Evidence, grouped
+from labkit.diagnose.findings.gains import Saving
 
-__all__ = ["CHECKS", "Evidence", "Found", "finding", "grouped"]
+__all__ = ["CHECKS", "Evidence", "Found", "Saving", "finding", "grouped"]

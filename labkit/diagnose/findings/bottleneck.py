@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from labkit.diagnose.findings import CHECKS, Evidence, Found, finding, fixes, streams
+from labkit.diagnose.findings import CHECKS, Evidence, Found, Saving, finding, fixes, streams
 from labkit.measure.tables import contexts
-from labkit.measure.tables.rows import Line, Loader
+from labkit.measure.tables.rows import Line, Loader, ReadingStage
 from labkit.measure.tables.waiting import Effort, Pace
 from labkit.text import counted, when
 from labkit.views.labels import duration
@@ -15,6 +15,8 @@ SHARE = 0.25
 MIN_S = 2.0
 BUSY_GPU = 0.9  # A step returns before its GPU is done, so a wait beside such a GPU costs nothing.
 TUNE = "`labkit tune` measures the best settings."
+_BEYOND_THE_CORES = "Make the slowest line cheaper, since the cores are too few to hide it. "
+_CHEAPER = "do its work once beforehand, or on whole batches on the GPU."
 FIX = f"Raise num_workers, or make a sample cheaper to read. {TUNE}"
 
 
@@ -98,7 +100,9 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
                 fix = "Let the workers use every core first: see workers-on-one-core."
             if streams.idle(evidence, loader):
                 fix = "More workers will not help, since some get nothing: see idle-workers."
-            parts += [cause, slow_lines(evidence.of(loader, Line))]
+            stages = evidence.of(loader, ReadingStage)
+            parts += [cause, slow_places(evidence.of(loader, Line), stages)]
+            fix = _with_the_stage(fix, stages)
         if "raise num_workers" in fix.lower():
             fix = f"{fix} {fixes.before_more_workers(loader)}".strip()
         if evidence.crowded and not only_reads:
@@ -111,6 +115,7 @@ def loader_bottleneck(evidence: Evidence) -> Iterator[Found]:
             problem=matters and not only_reads and (busy or 0) < BUSY_GPU,
             fix=fix,
             weight=pace.wait_s,
+            saves=Saving() if only_reads else Saving(speedup=_speedup(pace, busy)),
         )
 
 
@@ -126,13 +131,46 @@ def _gpu_at_work(evidence: Evidence) -> float | None:
     return max(0.01, busy - min(map(timed.share, timed.meetings[0].calls)))
 
 
-def _ceiling(pace: Pace, samples_per_s: float | None, busy: float | None) -> str:
+def _speedup(pace: Pace, busy: float | None) -> float:
     gain = 1 / max(1e-3, 1 - pace.wait_share)
-    if busy:
-        gain = min(gain, 1 / busy)
+    return min(gain, 1 / busy) if busy else gain
+
+
+def _ceiling(pace: Pace, samples_per_s: float | None, busy: float | None) -> str:
+    gain = _speedup(pace, busy)
     speed = f", at {gain * samples_per_s:,.0f} samples a second" if samples_per_s else ""
     gpu = "" if busy is None else f"The GPU was {busy:.0%} busy. "
     return f"{gpu}With no wait it would be up to {gain:.1f} times as fast{speed}."
+
+
+def slow_places(lines: list[Line], stages: list[ReadingStage]) -> str:
+    """Return a sentence on where reading spends its time, with places that the user can edit.
+
+    Where the user's own code is the slowest stage, or all that there is, its lines say most.
+    """
+    if not (stages and stages[0].library_line):
+        return slow_lines(lines)
+    if len(stages) == 1 and lines and lines[0].where != stages[0].library_line and lines[0].calls:
+        return slow_lines(lines)
+    named = [
+        f"{stage.share:.0%} in {stage.stage}, {'chosen ' if stage.library_line else ''}at {stage.where}"
+        + when(stage.library_line, f" ({stage.library_line})")
+        for stage in stages[:3]
+        if stage.share >= 0.1 or stage is stages[0]
+    ]
+    return f"Reading spends {'; '.join(named)}."
+
+
+def _with_the_stage(fix: str, stages: list[ReadingStage]) -> str:
+    """Return a fix that names the library's stage to make cheaper, where it spoke of a line."""
+    if not (stages and stages[0].library_line):
+        return fix
+    stage = stages[0].stage
+    how = "store the pictures at a smaller size." if stage == "decode" else _CHEAPER
+    if fix.startswith(_BEYOND_THE_CORES):
+        then = f"The cores are too few to hide it all, so then make {stage} cheaper: {how}"
+        return fix.removeprefix(_BEYOND_THE_CORES).replace(TUNE, f"{then} {TUNE}")
+    return fix.replace(f"the slowest line cheaper: {_CHEAPER}", f"{stage} cheaper: {how}")
 
 
 def slow_lines(lines: list[Line]) -> str:
@@ -185,9 +223,7 @@ def _cause(evidence: Evidence, loader: Loader, pace: Pace, effort: Effort) -> tu
     if workers >= cores:
         return cause, (
             f"More workers will not help, as a rank has only {counted(cores, 'core')}. Make the "
-            "slowest line cheaper: do its work once beforehand, or on whole batches on the GPU."
+            f"slowest line cheaper: {_CHEAPER}"
         )
-    beyond = when(
-        needed > cores, "Make the slowest line cheaper, since the cores are too few to hide it. "
-    )
+    beyond = when(needed > cores, _BEYOND_THE_CORES)
     return cause, f"{beyond}Raise num_workers to {min(cores, max(needed, workers + 1))}. {TUNE}"

@@ -1,10 +1,12 @@
 """`@finding`: a finding's code, lesson, the evidence that it needs and its fix, in one place."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from labkit.diagnose.findings import fixes, needs
 from labkit.diagnose.findings.evidence import Evidence
+from labkit.diagnose.findings.gains import Saving, gain_and_cost
 from labkit.measure.tables.rows import Finding
 from labkit.probe.events import Blindness
 
@@ -20,6 +22,7 @@ class Found:
     weight: float = 0
     """How bad it is. Of several at one place, the worst is quoted."""
     details: str | None = None
+    saves: Saving = Saving()
 
 
 Finder = Callable[[Evidence], Iterable[Found]]
@@ -41,6 +44,11 @@ class Check:
             fix = found.fix or self.fix
             if "SharedList" in fix and evidence.run.watched:
                 fix += f" {fixes.GET_SHARED_LIST}"
+            if "num_workers" in fix and (option := _workers_option(evidence, found.where)):
+                fix = re.sub(
+                    r"num_workers(=| to )", lambda _: f"{option} (num_workers) to ", fix, count=1
+                )
+            gain, cost = gain_and_cost(self.code, found.saves, evidence)
             yield Finding(
                 code=self.code,
                 severity="problem" if found.problem else "note",
@@ -49,6 +57,8 @@ class Check:
                 fix=fix,
                 lesson=self.lesson,
                 details=found.details,
+                gain=gain,
+                cost=cost,
             )
 
     def lacks(self, evidence: Evidence, raised_in: Evidence | None = None) -> str | None:
@@ -61,6 +71,12 @@ class Check:
         harmless = needs.blind_spots(raised_in, self.hidden_by) if raised_in else []
         unseen = [why for why in needs.blind_spots(evidence, self.hidden_by) if why not in harmless]
         return next(filter(None, reasons), next(iter(unseen), None))
+
+
+def _workers_option(evidence: Evidence, where: str | None) -> str | None:
+    """Return the script's own option for the workers of the loader at a place, if it has one."""
+    options = (loader.workers_option for loader in evidence.loaders if loader.where == where)
+    return next(options, None)
 
 
 CHECKS: dict[str, Check] = {}

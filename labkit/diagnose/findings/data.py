@@ -199,7 +199,7 @@ def uneven_batches(evidence: Evidence) -> Iterator[Found]:
             fewest = min(finished, key=lambda rank: rank.batches, default=most)
             if most.batches == fewest.batches or not most.training:
                 continue
-            stuck = evidence.summary.status != "ok" and not most.complete
+            stuck = evidence.summary.status not in ("ok", "running") and not most.complete
             ran_out = (
                 f"ran out after {fewest.batches} batches" if fewest.batches else "got no batch"
             )

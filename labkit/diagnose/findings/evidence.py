@@ -24,6 +24,7 @@ OfLoader = TypeVar(
     rows.Reader,
     rows.LargeObject,
     rows.Line,
+    rows.ReadingStage,
     rows.Loader,
 )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from labkit.diagnose.findings import Evidence, Found, finding, grouped, needs
+from labkit.diagnose.findings import Evidence, Found, Saving, finding, grouped, needs
 from labkit.measure.records.run import NODE, total
 from labkit.measure.tables.passes import Who
 from labkit.measure.tables.rows import Loader
@@ -158,6 +158,7 @@ def memory_grows(evidence: Evidence) -> Iterator[Found]:
             problem=bool(copied) or (not stops and worst.readings[-1].trains),
             fix=holder and _fix(holder, stops, in_workers=loader is not None),
             weight=worst.mib,
+            saves=Saving(mib=sum(curve.mib for curve in together)),
         )
 
 
@@ -172,6 +173,7 @@ def _trainers_logits(evidence: Evidence, mib: float) -> Found:
         "whatever smaller value compute_metrics needs. eval_accumulation_steps only moves the logits "
         "from the GPU to this memory.",
         weight=mib,
+        saves=Saving(mib=mib),
     )
 
 

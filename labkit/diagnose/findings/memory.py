@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from labkit.diagnose.findings import Evidence, Found, finding, fixes, grouped, needs
+from labkit.diagnose.findings import Evidence, Found, Saving, finding, fixes, grouped, needs
 from labkit.measure.tables.rows import LargeObject, Loader, Moment, Process, Worker
 from labkit.probe.events import Cause
 from labkit.text import counted, in_mib
@@ -69,6 +69,7 @@ def copied_per_worker(evidence: Evidence) -> Iterator[Found]:
             held.path,
             problem=copied * count >= WASTE_MIB,
             weight=copied * count,
+            saves=Saving(mib=copied * count),
         )
 
 
@@ -89,6 +90,7 @@ def _pickled_maps(evidence: Evidence, loader: Loader, started: list[Worker]) -> 
             problem=size * count >= WASTE_MIB,
             fix="Keep only the file's path in __init__, and map the file on first use in each worker.",
             weight=size * count,
+            saves=Saving(mib=size * count),
         )
 
 
@@ -119,6 +121,7 @@ def copied_per_rank(evidence: Evidence) -> Iterator[Found]:
                 f"{in_mib(size)}. With their workers, their heaps take {in_mib(heaps)}.",
                 held.path,
                 weight=size,
+                saves=Saving(mib=size * (len(ranks) - 1)),
             )
     yield from _shared_per_rank(evidence)
 
@@ -147,6 +150,7 @@ def _shared_per_rank(evidence: Evidence) -> Iterator[Found]:
                 "mmap=True), on first use in each worker. Or make it before mp.spawn, and pass it "
                 "as an argument.",
                 weight=part["mib"],
+                saves=Saving(mib=part["mib"] * (count - 1)),
             )
 
 

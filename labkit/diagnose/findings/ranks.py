@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from labkit.diagnose.findings import Evidence, Found, finding, needs
+from labkit.diagnose.findings import Evidence, Found, Saving, finding, needs
 from labkit.measure.tables import waiting
 from labkit.measure.tables.syncing import Meeting
 from labkit.probe import events
@@ -49,6 +49,9 @@ class _Delays:
         leads = sorted(self.lead_s(meeting, pid) for meeting in self.meetings)
         # One long delay is an accident, or a cost that a longer run does not pay again.
         return sum(leads) if sum(leads[:-1]) > sum(leads) / 4 else 0
+
+    def saving(self, saved_s: float) -> Saving:
+        return Saving(speedup=1 / max(0.01, 1 - saved_s / self.seconds))
 
     def is_long(self, seconds: float) -> bool:
         share = SHARE_BETWEEN_EPOCHS if self.between_epochs else SHARE
@@ -136,7 +139,7 @@ def slow_rank(evidence: Evidence) -> Iterator[Found]:
 def _cost(evidence: Evidence, delays: _Delays, lost_s: float, saved_s: float) -> str:
     """Return the end of a sentence on the time that was lost, and one on the speed without that."""
     share = min(0.99, lost_s / delays.seconds)
-    gain = 1 / max(0.01, 1 - saved_s / delays.seconds)
+    gain = delays.saving(saved_s).speedup
     speed = evidence.summary.measures.samples_per_s
     at = f", at {gain * speed:,.0f} samples a second" if speed and not delays.between_epochs else ""
     return (
@@ -177,7 +180,9 @@ def _one_rank(evidence: Evidence, delays: _Delays, pid: int, late_s: float) -> F
         f"The other ranks waited for rank {evidence.trace.who(pid).rank}"
         f"{when(delays.between_epochs, ' between epochs')}, {_cost(evidence, delays, late_s, saved_s)}"
     )
-    return Found(f"{text} {cause}".strip(), where, fix=fix, weight=saved_s)
+    return Found(
+        f"{text} {cause}".strip(), where, fix=fix, weight=saved_s, saves=delays.saving(saved_s)
+    )
 
 
 def _line_text(line: events.Line) -> str:
@@ -258,4 +263,10 @@ def _by_turns(evidence: Evidence, delays: _Delays) -> Found | None:
         "In each step the ranks wait for whichever has the largest batch. That costs "
         f"{_cost(evidence, delays, lost_s, lost_s)}"
     )
-    return Found(text, _main_loaders_place(evidence), fix=_BY_SIZE, weight=lost_s)
+    return Found(
+        text,
+        _main_loaders_place(evidence),
+        fix=_BY_SIZE,
+        weight=lost_s,
+        saves=delays.saving(lost_s),
+    )

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from labkit.diagnose.findings import Evidence, Found, finding, grouped, needs
+from labkit.diagnose.findings import Evidence, Found, Saving, finding, grouped, needs
 from labkit.diagnose.findings.bottleneck import LESSON, TUNE
 from labkit.measure.records.run import NODE
 from labkit.measure.tables.rows import Context, Loader, Process, Startup
@@ -61,6 +61,7 @@ def iterator_per_step(evidence: Evidence) -> Iterator[Found]:
             f"{share:.0%} of that loop's time. {waste}",
             places.most_common(1)[0][0] if places else loader.where,
             problem=share > 0.1 and lost_s > 0.5,
+            saves=Saving(seconds=lost_s),
         )
 
 
@@ -96,6 +97,7 @@ def too_many_workers(evidence: Evidence) -> Iterator[Found]:
             loader.where,
             problem=extra >= 8 and (lost_s > 1 or extra_mib > WASTE_MIB),
             fix=f"Set num_workers={useful} or fewer; it counts per rank. {TUNE}",
+            saves=Saving(seconds=lost_s * extra / count, mib=extra_mib),
         )
 
 
@@ -162,6 +164,7 @@ def prefetch_memory(evidence: Evidence) -> Iterator[Found]:
                 loader.where,
                 fix=f"Set prefetch_factor={enough}, which frees about {in_mib(spare)}.",
                 weight=spare,
+                saves=Saving(mib=spare),
             )
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 from itertools import pairwise
 
-from labkit.diagnose.findings import Evidence, Found, finding, grouped, needs
+from labkit.diagnose.findings import Evidence, Found, Saving, finding, grouped, needs
 from labkit.measure.records.run import NODE
 from labkit.measure.tables.loading import PIPE_BYTES
 from labkit.measure.tables.rows import Loader, Startup, Worker
@@ -115,6 +115,7 @@ def slow_worker_start(evidence: Evidence) -> Iterator[Found]:
             problem=costly and not unsure,
             fix=" ".join(fixes),
             weight=seconds,
+            saves=Saving(seconds=seconds * max(1, len(epochs) - 1)),
         )
 
 

@@ -47,7 +47,7 @@ class _Keeper:
     def __init__(self, request: dict[str, Any]) -> None:
         self.grace_s: float = request["grace_s"]
         self.watching: bool = request["watching"]
-        self.pause_s = 0.05 if self.watching else 0.01
+        self.pause_s = 0.1 if self.watching else 0.01
         self.copies = Path(request["undo"]) if request["undo"] else None
         self.segments: set[shared_memory.Segment] = set()
         self.owner = psutil.Process(request["owner"])
@@ -82,13 +82,17 @@ class _Keeper:
     def follow(self) -> None:
         """Return when the job has exited, or is to be ended."""
         looked = time.time()
-        while "code" not in self.news and "end" not in self.mailbox.orders and alive(self.owner):
+        while "code" not in self.news and "end" not in self.mailbox.orders and self._has_owner():
             self._pause()
             if not self.watching:
                 self.segments |= shared_memory.made_by(self._is_descendant)
             if not host.system.adopts_orphans and time.time() > looked + 0.5:
                 looked = time.time()
                 self.family()  # Orphans are not adopted here, so they must be known beforehand.
+
+    def _has_owner(self) -> bool:
+        """Return whether the caller lives. While it is the parent, that is quick to tell."""
+        return (host.system.posix and os.getppid() == self.owner.pid) or alive(self.owner)
 
     def ended_by_itself(self) -> bool:
         """Return whether the job has exited, with nobody having asked it to stop."""

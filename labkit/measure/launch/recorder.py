@@ -67,9 +67,10 @@ class Recorder:
         self._served: set[_Hold] = set()
         self._ready: set[int] = set()
         self._ranks: set[int] = set()
-        self._next_sample = self._taken_mib = 0.0
-        self._under_way = False
-        self._bytes = 0
+        self._next_sample = self._taken_mib = self._published = 0.0
+        self.under_way = False
+        self._scratch_name = str(self.scratch)
+        self._scratch_changed = self._bytes = 0
         self._least_free_mib = host.system.free_shared_memory_mib() or 0
         self._kills = host.system.kills_for_memory()
         self._kills_by_pid: dict[int, int] = {}  # That count, when each process was last seen.
@@ -90,6 +91,22 @@ class Recorder:
                 self._sample(root)
                 gone = [pid for pid in self._progress.files if not pid_alive(pid)]
                 self._add(self._progress.close(gone))
+
+    def is_wanted(self) -> bool:
+        """Return whether a rank may be waiting for a reading. Its ticket changes the scratch folder."""
+        before = self._scratch_changed
+        with contextlib.suppress(OSError):
+            self._scratch_changed = os.stat(self._scratch_name).st_mtime_ns
+        return bool(self._holds) or self._scratch_changed != before
+
+    def publish(self) -> None:
+        """Save the run's metadata as it stands, and the progress of each loader that has moved."""
+        if "incomplete" not in self.run.meta:
+            with self._carefully():
+                records = self._progress.records()
+                self._add([record for record in records if record["t"] > self._published])
+                self._published = time.time()
+                folders.write_meta(self.folder, self.run.meta)
 
     def before_stop(self, root: psutil.Process) -> None:
         """Read the job in full before it is stopped."""
@@ -239,6 +256,7 @@ class Recorder:
             self._release(hold)
         if maps:
             sample["components"] = {pid: memory.components(text) for pid, text in maps.items()}
+        is_steady = abs(total(sample).taken - self._taken_mib) < self._taken_mib / 20
         self._taken_mib = total(sample).taken
         if self._bytes < MAX_BYTES and sample["processes"]:
             self.run.memory.append(sample)
@@ -246,7 +264,10 @@ class Recorder:
         # Sampling takes a small share of one core, and thins out over time.
         cost_s = time.thread_time() - cpu_before
         age_s = sample["t"] - self.run.meta["began"]
-        self._next_sample = time.time() + max(0.2, cost_s * self.rest_ratio, age_s / 100)
+        rest_s = cost_s * self.rest_ratio
+        if is_steady and self.run.watched and self.listens:
+            rest_s = max(rest_s, min(10, 4 * rest_s))
+        self._next_sample = time.time() + max(0.2, rest_s, age_s / 100)
 
     def _read_processes(self, root: psutil.Process, map_each: Any, at_hold: bool) -> Sample:
         """Return the host memory of every process under `root`, and what any new ones are."""
@@ -281,8 +302,8 @@ class Recorder:
         if kind is events.Hold:
             hold = typed(record, events.Hold, self.folder)
             self._holds.setdefault(_Hold(hold.loader, hold.epoch, hold.last), []).append(hold)
-        elif kind is events.EpochState and record["batches"] > 1 and not self._under_way:
-            self._under_way = True
+        elif kind is events.EpochState and record["batches"] > 1 and not self.under_way:
+            self.under_way = True
             self._next_sample = 0  # The queues have had time to fill.
         elif kind is events.Loader:
             self._progress.open(record["pid"])

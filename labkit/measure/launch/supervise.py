@@ -66,6 +66,8 @@ class Job:
     """The folder for copies of the files that the job changes. They are put back after it."""
     announce: Callable[[Run], None] | None = None
     """Is called when the job has been silent for long, and again if it then goes on."""
+    review: Callable[[Run], None] | None = None
+    """Is called with the run so far, after each reading of memory."""
 
 
 @dataclass
@@ -208,9 +210,35 @@ class _Session:
             self._report_leftovers()
             if len(self.run.memory) > shown:
                 shown = len(self.run.memory)
+                self._publish()
                 self.control.on_update(self.run)
-            time.sleep(0.05 if self.watching else 0.01)
+            self._pause()
         self._finish()
+
+    def _publish(self) -> None:
+        """Save how far a watched job has got, so that a report can be made while it runs."""
+        if not self.watching or self.job.steer or self.stop_asked or "code" in self.mailbox.news:
+            return
+        wall_s = time.time() - self.meta["began"]
+        others_s = _others_cpu_s() - self.cpu_before
+        for process in filter(None, [self.keeper, *self.recorder.family.values()]):
+            with contextlib.suppress(*GONE):
+                others_s -= sum(process.cpu_times()[:4])  # With its children that have ended.
+        others = round(max(0.0, others_s / wall_s), 2) if host.system.adopts_orphans else None
+        self.meta["so_far"] = round(wall_s, 1), others
+        self.recorder.publish()
+        if self.job.review:
+            self.job.review(self.run)
+
+    def _pause(self) -> None:
+        """Wait until the next round. Beside a watched script, whose cores it takes, that is long."""
+        if not self.watching or self.job.steer or self.stop_asked or not self.recorder.under_way:
+            time.sleep(0.05 if self.watching else 0.01)
+            return
+        for _ in range(10):
+            time.sleep(0.025)
+            if self.recorder.is_wanted() or self.control.signals or self.control.cancel.is_set():
+                return
 
     def close(self) -> None:
         """Let the keeper go, and remove the scratch folder. After an error, it gets time to stop the job."""
@@ -322,6 +350,7 @@ class _Session:
         """Complete the run's metadata from the keeper's last news, and save it."""
         meta = self.meta
         news = self.mailbox.news
+        meta.pop("so_far", None)
         meta["wall_s"] = time.time() - meta["began"]
         meta["exit_code"] = code = news.get("code")
         if self.watching:

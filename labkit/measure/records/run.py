@@ -59,6 +59,8 @@ class Meta(_Start, total=False):
     memory_limit: tuple[float, str] | None
     cpus: list[int]
     """The numbers of the cores that the run may use."""
+    so_far: tuple[float, float | None]
+    """Until it ends: the seconds that it has run, and the cores that others kept busy."""
     # Added as the run ends.
     wall_s: float
     exit_code: int | None

@@ -1,6 +1,7 @@
 """Finds and reads saved runs, in folders and in zip files."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from labkit.measure.host.tree import GONE, alive
 from labkit.measure.records.folders import MARKER, SCRIPT, AnyPath, read_json
 from labkit.measure.records.run import CUT_SHORT, Meta, Run, Sample, checked, damaged
 from labkit.measure.records.upgrade import upgrade, upgrade_meta
+
+SILENT_S = 300
 
 
 def find(path: AnyPath, depth: int = 4) -> list[AnyPath]:
@@ -57,13 +60,21 @@ def is_live(meta: Meta) -> bool:
         return False
 
 
+def _goes_on(meta: Meta) -> bool:
+    """Return whether a run is still being recorded. On another machine, it must have been lately."""
+    if meta["machine"]["host"] == machine.describe()["host"]:
+        return is_live(meta)
+    age_s = meta.get("so_far", (0, 0))[0]
+    return time.time() < meta["began"] + age_s + max(SILENT_S, age_s / 20)
+
+
 def read(folder: AnyPath) -> Run:
     """Return the run in a folder. One that was cut short has what is left of it, and is incomplete."""
     meta = _read_meta(folder / "run.json")
     torn = meta["status"] == "running" or "incomplete" in meta  # A full disk cuts any line.
-    if meta["status"] == "running":
+    if meta["status"] == "running" and not _goes_on(meta):
         meta["status"] = "cancelled"
-        meta["error"] = "The run was killed, or has not finished yet."
+        meta["error"] = "The run was killed."
         meta["incomplete"] = "its end was never written"
     logs = sorted((f for f in folder.iterdir() if f.name.startswith("events")), key=str)
     memory = folder / "memory.jsonl"
@@ -97,6 +108,8 @@ def _read_lines(
         try:
             record = json.loads(line)
         except ValueError:
+            if meta["status"] == "running" and number == len(lines):
+                continue  # It is being written.
             if torn or number == len(lines):
                 meta.setdefault("incomplete", CUT_SHORT)
                 continue

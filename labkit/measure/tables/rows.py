@@ -231,6 +231,8 @@ class Finding:
     fix: str
     lesson: str
     details: str | None = None  # Stacks, for a hang or a crash.
+    gain: str | None = None  # What the fix brings.
+    cost: float = 0  # For ordering: up to 1 for a share of time or memory, 2 or 3 for worse.
 
 
 @dataclass(kw_only=True)
@@ -242,6 +244,17 @@ class Line:
     function: str
     calls: str | None  # The library's function or transform that it spends most in.
     share: float
+
+
+@dataclass(kw_only=True)
+class ReadingStage:
+    """A stage of reading a batch, such as decoding or one transform, with its share of that time."""
+
+    loader: int
+    stage: str
+    share: float
+    where: str | None  # The user's line that defines it, or that chose it from a library.
+    library_line: str | None
 
 
 @dataclass(kw_only=True)
@@ -294,6 +307,7 @@ class Loader(_OfEpoch):
     may_be_random: bool | None
     library: str | None
     under_trainer: bool | None
+    workers_option: str | None
 
 
 @dataclass(kw_only=True)
@@ -351,4 +365,5 @@ TABLES: dict[str, type] = {
     "errors": Error,
     "lines": Line,
     "spans": Span,
+    "reading": ReadingStage,
 }

@@ -92,9 +92,10 @@ def summary(trace: Trace) -> Iterator[rows.Summary]:
 
 def _busy(trace: Trace) -> bool | None:
     meta = trace.meta
-    if "other_load_cores" not in meta or "wall_s" not in meta or "jobs_at_once" in meta:
+    wall_s, others = meta.get("so_far", (meta.get("wall_s"), meta.get("other_load_cores")))
+    if not wall_s or others is None or "jobs_at_once" in meta:
         return None
-    return meta["other_load_cores"] > max(meta["machine"]["cores"] / 4, 1 / meta["wall_s"])
+    return others > max(meta["machine"]["cores"] / 4, 1 / wall_s)
 
 
 def _most(values: Iterable[N | None]) -> N | None:
@@ -249,6 +250,8 @@ def _why(column: str, row: rows.Summary, trace: Trace) -> str:
         return "no pass over the loader gave a second batch"
     if "incomplete" in trace.meta:
         return "the record is incomplete"
+    if row.status == "running":
+        return "the run has not got that far yet"
     if row.status != "ok":
         return "the run ended before it could be measured"
     if not trace.epochs:

@@ -10,7 +10,6 @@ from labkit.measure.tables import (
     memory,
     rows,
     summary,
-    waiting,
 )
 from labkit.measure.tables.trace import Trace
 
@@ -26,17 +25,15 @@ _BUILDERS: dict[type, Callable[[Trace], Iterable[Any]]] = {
     rows.Memory: memory.over_time,
     rows.Component: memory.components,
     rows.Stage: memory.stages,
-    rows.Line: waiting.lines,
-    rows.Span: waiting.spans,
 }
 
 
 def _builder(kind: type) -> Callable[[Trace], Iterable[Any]]:
     if kind in _BUILDERS:
         return _BUILDERS[kind]
-    from labkit.measure.tables import contexts, datasets  # A sweep asks for none of these.
+    from labkit.measure.tables import contexts, datasets, reading  # A sweep asks for none of these.
 
-    return contexts.contexts if kind is rows.Context else datasets.BUILDERS[kind]
+    return {rows.Context: contexts.contexts, **datasets.BUILDERS, **reading.BUILDERS}[kind]
 
 
 class Tables:

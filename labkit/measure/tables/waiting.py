@@ -1,10 +1,9 @@
 """How long ranks waited for batches, and what reading those batches took."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from labkit.measure.tables import rows
 from labkit.measure.tables.passes import Pass
 from labkit.measure.tables.trace import Trace
 from labkit.probe import events
@@ -131,44 +130,3 @@ def _median(lengths: list[tuple[float, int]]) -> float:
         if left <= 0:
             return seconds
     return 0
-
-
-def lines(trace: Trace) -> Iterator[rows.Line]:
-    """Yield the lines that reading each loader spent its time on, the slowest first."""
-    for loader, fetches in by_loader(trace).items():
-        found: defaultdict[tuple[str, str], defaultdict[str, float]]
-        found = defaultdict(lambda: defaultdict(float))
-        for event in fetches:
-            for where, function, called, seconds in event.lines:
-                found[where, function][called] += seconds
-        totals = {line: sum(calls.values()) for line, calls in found.items()}
-        whole_s = sum(totals.values())
-        for (where, function), seconds in sorted(totals.items(), key=lambda pair: -pair[1]):
-            if where and whole_s:
-                calls = found[where, function]
-                yield rows.Line(
-                    loader=loader,
-                    where=where,
-                    function=function,
-                    calls=max(calls, key=lambda name: calls[name]) or None,
-                    share=seconds / whole_s,
-                )
-
-
-def spans(trace: Trace) -> Iterator[rows.Span]:
-    """Yield a row for each of the first waits for a batch, and for each of the first reads."""
-    found = [
-        ("waiting", event.pid, trace.loader_number(event.pid, event.loader), event.spans)
-        for event in trace.all(events.Steps)
-    ]
-    for loader, fetches in by_loader(trace).items():
-        found += [("reading", event.pid, loader, event.spans or []) for event in fetches]
-    for kind, pid, loader, spans in found:
-        for began, ended in spans:
-            yield rows.Span(
-                **trace.with_worker(pid),
-                loader=loader,
-                kind="waiting" if kind == "waiting" else "reading",
-                time_s=began - trace.meta["began"],
-                seconds=ended - began,
-            )

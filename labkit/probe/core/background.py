@@ -29,6 +29,9 @@ class Background:
             self._keep_going.acquire(False)
             start_thread(self._begin)
 
+    def is_running(self) -> bool:
+        return self._running.locked()
+
     def stop(self) -> None:
         """End the thread, as before a fork, which is safest without threads."""
         if self._running.locked() and self._keep_going.locked():

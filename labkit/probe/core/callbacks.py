@@ -12,21 +12,25 @@ class Callback:
     """Calls each subscriber in turn. A fault in one is logged, and costs the others nothing."""
 
     def __init__(self) -> None:
-        self._subscribers: list[Callable[..., None]] = []
+        self.subscribers: list[Callable[..., None]] = []
 
     def subscribe(self, function: Callable[..., None]) -> None:
-        self._subscribers.append(function)
+        self.subscribers.append(function)
 
     def __call__(self, *args: Any) -> None:
-        for function in self._subscribers:
-            with guard:
+        for function in self.subscribers:
+            try:
                 function(*args)
+            except Exception:
+                guard.caught()
 
 
 # In a rank.
 loader_described = Callback()  # The loader, and its `events.Loader`.
 epoch_begins = Callback()  # The iterator, its loader, and its previous epoch if it is reused.
 worker_starts = Callback()
+every_batch = Callback()  # The epoch and the batch. Subscribe only in a job that needs it.
+# These two come for the first batches, and after that for a few batches a second.
 batch_asked = Callback()  # The epoch.
 batch_given = Callback()  # The epoch and the batch.
 batch_failed = Callback()  # The iterator and the error.

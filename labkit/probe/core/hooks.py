@@ -43,6 +43,17 @@ def wrap(module: str, path: str, hook: Callable[..., Any], optional: bool = Fals
     after_import(module, patch)
 
 
+def replace(module: str, path: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replace a method by `make(original)`. For code that runs at every step, this saves a call."""
+
+    def patch(imported: Any) -> None:
+        parent, _, name = path.rpartition(".")
+        if (original := _find(imported, path)) is not None:
+            setattr(_find(imported, parent), name, functools.wraps(original)(make(original)))
+
+    after_import(module, patch)
+
+
 def wrap_in_family(module: str, base: str, hooks: dict[str, Callable[..., Any]]) -> None:
     """Wrap these methods wherever a class or any subclass of it, now or later, defines them."""
 

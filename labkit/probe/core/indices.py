@@ -14,6 +14,8 @@ def as_list(index: Any) -> list[Any] | None:
     """
     if type(index) is list:
         found = index[:]  # A sampler may fill the same list again.
+        if found and type(found[0]) is int:
+            return found
     elif type(index) is range:
         found = list(index)
     elif is_array(index) or is_tensor(index):

@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import signal
+import sys
 import time
 import traceback
 from types import FrameType, TracebackType
@@ -119,6 +120,11 @@ class _Guard:
         frame, line = frames[-1]
         self.note(type(error).__name__, f"{os.path.basename(frame.f_code.co_filename)}:{line}")
         return True
+
+    def caught(self) -> None:
+        """Do the same from an `except` clause. Unlike `with`, a `try` costs nothing at each step."""
+        if not self.__exit__(*sys.exc_info()):
+            raise
 
     def note(self, kind: str, where: str) -> None:
         self.faults += 1

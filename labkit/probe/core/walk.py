@@ -131,7 +131,7 @@ def names_used(value: Any) -> set[str]:
     """Return the global and attribute names in a function of the user's, nested code included."""
     if type(value) is not types.FunctionType or not is_users(value.__code__.co_filename):
         return set()
-    return {name for code in _with_nested(value.__code__) for name in code.co_names}
+    return {name for code in with_nested(value.__code__) for name in code.co_names}
 
 
 def names_in(nodes: list[Node]) -> set[str]:
@@ -142,11 +142,11 @@ def names_in(nodes: list[Node]) -> set[str]:
 @functools.lru_cache(256)
 def globals_read(function: types.CodeType) -> set[str]:
     """Return the global names that code reads, without attributes such as `self.epoch`."""
-    steps = (step for code in _with_nested(function) for step in dis.get_instructions(code))
+    steps = (step for code in with_nested(function) for step in dis.get_instructions(code))
     return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
 
 
-def _with_nested(function: types.CodeType) -> list[types.CodeType]:
+def with_nested(function: types.CodeType) -> list[types.CodeType]:
     codes = [function]
     for code in codes:
         codes.extend(c for c in code.co_consts if isinstance(c, types.CodeType))

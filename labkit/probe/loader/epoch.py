@@ -7,23 +7,27 @@ Before its workers go it is `measured`: the rank waits while the caller reads ev
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import channels, events
-from ..core import callbacks, indices, log, own_job, progress
+from ..core import callbacks, log, own_job, progress
+from ..core.garbage import uncounted
 from ..core.hooks import wrap
 from ..core.log import TUNING, WATCHING, clock, emit, guard, scratch_file, stop_recording
 from ..core.process import stage
 from ..core.walk import is_tensor
-from . import survey
+from . import pinning, survey
 from .fetches import MAX_STEPS, Meter
 from .samples import SampleLog
 
@@ -34,6 +38,24 @@ _held_s = 0.0
 _last_holds = 0
 _began = clock()
 _backward_passes: int | None = None  # Counted only once a loader is read through a thread.
+
+
+class _Looks:
+    """When this process next looks closely at a batch. That gets rarer as the process gets older."""
+
+    def __init__(self) -> None:
+        self.batches = 0  # Of all its loaders.
+        self.first = self.due = 0.0
+
+    def looked(self, now: float) -> None:
+        self.first = self.first or now
+        self.due = now + min(1, max(0.03, (now - self.first) / 16))
+
+    def look_soon(self) -> None:
+        self.due = 0.0
+
+
+looks = _Looks()
 
 
 class Followed:
@@ -67,22 +89,20 @@ class Epoch:
         self.last_worker = -1
         self.training = self.measured = self.ended = self.resumed = False
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
+        self.beginning = True  # Inside `iter`.
+        self.next_look = 0  # The batch that is looked at next, whatever the time.
         self.first_batch: float | None = None
         self.backward_before: int | None = None
         self.batch_bytes = 0
-        self.steps: list[tuple[float, float]] = []
+        self.steps = array("d")  # When each of the first batches was asked for, and was given.
         self.steps_wanted = MAX_STEPS if followed.long_epochs < 2 and log.is_short() else 0
+        self.pinned_before = pinning.seconds
         self.nodes_before = graph_nodes()
         row = self.about.loader % channels.LOADER_ROWS * channels.LOADER_ROW.size
         self._put_progress = functools.partial(
             channels.LOADER_ROW.pack_into, progress.table(), row, *self.key
         )
         self.began = self.asked = self.given = clock()
-
-    def index_drawn(self, index: Any) -> None:
-        """Note a batch of indices that the sampler has handed out."""
-        if self.indexed:
-            self.drawn.append(indices.as_list(index))
 
     def batch_lost(self) -> None:
         """Forget the indices of a batch that the script never gets."""
@@ -93,16 +113,17 @@ class Epoch:
     def batch_given(self, batch: Any, now: float) -> None:
         """Count a batch. This runs at every step, so ids are only put aside, and logged in bulk."""
         self.batches += 1
+        looks.batches += 1
         if self.drawn:
             index = self.drawn.popleft()
             if index is None:
                 index = [None] * (rows_in(batch) or 1)
             self.unlogged.append(index)
             self.samples += len(index)
-            if self.samples > self.logged + 2000:
+            if self.samples > self.logged + 4000 or len(self.unlogged) > 60:
                 self._log()
         elif ids := own_job.sample_ids(batch):
-            self.log.add(ids, self.last_worker)
+            self.log.add([ids], [self.last_worker])
             self.samples += len(ids)
         elif self.about.stream:
             self.samples += rows_in(batch) or self.about.batch_size or 1
@@ -113,9 +134,17 @@ class Epoch:
             self.wait_s += now - self.asked
         self._put_progress(self.batches, self.samples, self.wait_s, now)
         if self.batches <= self.steps_wanted:
-            self.steps.append((round(self.asked, 4), round(now, 4)))
-            if self.batches == self.steps_wanted:
-                self._report_steps()
+            self.steps.extend((self.asked, now))
+        if callbacks.every_batch.subscribers:
+            callbacks.every_batch(self, batch)
+
+    @uncounted
+    def look_at(self, batch: Any) -> None:
+        """Do what need not be done at every step: call the detectors, and report if that is due."""
+        now = self.given
+        looks.looked(now)
+        if self.batches == self.steps_wanted:
+            self._report_steps()
         callbacks.batch_given(self, batch)
         if self.batches == events.PEEK_BATCHES + 1:
             self.followed.long_epochs += 1
@@ -127,7 +156,13 @@ class Epoch:
             is_first_long = self.followed.long_epochs <= counted_itself
             self.next_report = self.batches * 8 if is_first_long else sys.maxsize
             self._report(now)
+        self.next_look = self.next_report
+        if self.batches < self.steps_wanted:
+            self.next_look = min(self.next_look, self.steps_wanted)
+        if self.batches <= events.PEEK_BATCHES or self.about.under_trainer:
+            self.next_look = 0  # Trainer's evaluations are read at certain batches.
 
+    @uncounted
     def end(self, exhausted: bool = False, *, measure: bool = True) -> None:
         """End the epoch and report it, once. `exhausted` means that the loader ran out."""
         with guard:
@@ -149,6 +184,7 @@ class Epoch:
             if measure and (complete or (self.batches > 1 and not WATCHING)):
                 self.measure()
 
+    @uncounted
     def measure(self, last: bool = False) -> None:
         """Wait while the recorder reads every process, before any worker is told to stop.
 
@@ -159,13 +195,13 @@ class Epoch:
             return
         began = clock()
         # A watched script pauses once, once per loader with a large dataset, and as long-lived
-        # workers end. Beyond that it spends at most a quarter of a percent of its time here.
+        # workers end. Beyond that it spends at most a tenth of a percent of its time here.
         needed = self.about.large_objects and not self.followed.measured and self.about.loader < 16
         if last:
             _last_holds += 1
             needed = needed or _last_holds <= MAX_LAST_HOLDS
         self.measured = True
-        if WATCHING and _held_s > (began - _began) / 400 and not (needed or TUNING):
+        if WATCHING and _held_s > (began - _began) / 1000 and not (needed or TUNING):
             return
         self.followed.measured = True
         stage("training")
@@ -183,14 +219,17 @@ class Epoch:
         self.unlogged = []
         workers = self.about.num_workers if self.about.in_order else 0
         ids = self.followed.ids
-        for index in batches:
-            if ids is not None:
-                index = [ids[position] for position in index]
-            # A sampler of unknown length may never end. One dataset's worth of ids is enough.
-            if self.about.expected_batches or self.logged < (self.about.length or sys.maxsize):
-                self.log.add(index, self.turn % workers if workers else -1)
-            self.turn += 1
-            self.logged += len(index)
+        if ids is not None:
+            batches = [[ids[position] for position in index] for index in batches]
+        first_turn = self.turn
+        self.turn += len(batches)
+        # A sampler of unknown length may never end. One dataset's worth of ids is enough.
+        limit = sys.maxsize if self.about.expected_batches else self.about.length or sys.maxsize
+        starts = list(itertools.accumulate(map(len, batches), initial=self.logged))
+        self.logged = starts.pop()
+        turns = range(first_turn, self.turn)
+        readers = (turn % workers for turn in turns) if workers else itertools.repeat(-1)
+        self.log.add(batches[: bisect.bisect_left(starts, limit)], readers)
 
     def _trains(self) -> bool:
         """Return whether gradients are on. They are in any new thread, so there it takes a backward pass."""
@@ -230,14 +269,17 @@ class Epoch:
             ids=ids,
             built_graph=self._built_graph() if ended and self.batches > 1 else None,
             batch_bytes=self.batch_bytes,
+            pin_s=pinning.seconds - self.pinned_before if self.about.pin_memory else None,
         )
         emit(state, now)
         self._report_steps()
 
     def _report_steps(self) -> None:
         if self.steps and self.batches > events.PEEK_BATCHES:
-            emit(events.Steps(*self.key, self.steps))
-            self.steps = []
+            times = [round(t, 4) for t in self.steps]
+            spans = list(zip(times[::2], times[1::2]))  # noqa: B905
+            emit(events.Steps(*self.key, spans))
+            del self.steps[:]
 
 
 def graph_nodes() -> int | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import events
 from ..core import background, log
+from ..core.garbage import uncounted
 from ..core.log import clock, emit, guard
 from . import lines
 from .lines import sampler
@@ -43,16 +44,17 @@ class Meter:
         self.lengths: dict[int, list[float]] = {}
         self.seconds = self.cpu_s = 0.0
         self.spans: list[tuple[float, float]] = []
-        self.tally: lines.Tally = {}
+        self.tally = lines.Tallies({}, {})
 
     def timed(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `fetch`, with its time measured and its lines sampled."""
         thread = threading.get_ident()
         if thread in sampler.reading:  # A dataset reads from a loader of its own.
             return fetch(*args, **kwargs)
-        with guard:
-            sampler.last_fetch = clock()
-            sampler.start()
+        sampler.last_fetch = clock()
+        if not sampler.is_running():
+            with guard:
+                sampler.start()
         cpu = time.thread_time()
         began = clock()
         sampler.reading[thread] = self.tally
@@ -60,8 +62,10 @@ class Meter:
             return fetch(*args, **kwargs)
         finally:
             sampler.reading.pop(thread, None)
-            with guard:
+            try:
                 self._add(began, clock(), time.thread_time() - cpu)
+            except Exception:
+                guard.caught()
 
     def _add(self, began: float, now: float, cpu_s: float) -> None:
         """Count one fetch, and report if that is due."""
@@ -83,6 +87,7 @@ class Meter:
         if now > self.reported + max(0.2, age / 2):
             self.report()
 
+    @uncounted
     def report(self) -> None:
         """Report what has been read since the last report."""
         if not self.lengths or (self.seconds < MIN_S and not self.spans):
@@ -95,7 +100,8 @@ class Meter:
             loader=self.loader,
             lengths=[(int(n), round(s, 6)) for _, (n, s) in sorted(self.lengths.items())],
             cpu_s=self.cpu_s if self.loader is not None else cpu - self.cpu_before,
-            lines=lines.slowest(self.tally),
+            lines=lines.slowest(self.tally.lines),
+            stages=lines.slowest(self.tally.stages),
             spans=self.spans or None,
         )
         if queued is not None and self.queued_before is not None:

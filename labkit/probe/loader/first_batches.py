@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import events
+from ..core.garbage import uncounted
 from ..core.log import emit, guard
 from ..core.process import in_a_group
 from ..core.walk import IN_WORKER, Node, names_in, names_used, walk
@@ -51,6 +52,7 @@ class FirstBatches:
         """Return whether this is the first epoch of a rank in a group. Alone, it repeats no other's draws."""
         return self.key is not None and self.key[1] == 0 and in_a_group()
 
+    @uncounted
     def fetching(self) -> None:
         """Note the state before a rank's first fetch.
 
@@ -74,6 +76,7 @@ class FirstBatches:
         held = {node.path: handles.state(node.value) for node in self.nodes}
         self.states.append({**handles.global_states(), **held})
 
+    @uncounted
     def fetched(self, index: Any, began: float, ended: bool) -> None:
         """Count a fetch, and report the states and fingerprints that are due."""
         self.fetches += 1
@@ -99,6 +102,7 @@ class FirstBatches:
     def has_seen_enough(self) -> bool:
         return self.fetches >= (STREAM_SAMPLES if self.wanted else STATE_FETCHES)
 
+    @uncounted
     def pass_ends(self) -> None:
         """Report, at the end of a worker's pass, what it first used after its first batches."""
         self.note_state()

@@ -5,19 +5,20 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .. import events
-from ..core import callbacks, places
-from ..core.hooks import after_call, expect, wrap, wrap_in_family
+from ..core import callbacks, indices, places
+from ..core.hooks import after_call, at_fork, expect, replace, wrap, wrap_in_family
 from ..core.log import WATCHING, clock, emit, guard
 from ..core.responder import responder
 from ..core.walk import is_a
 from . import errors, models, register
-from .epoch import Epoch
+from .epoch import Epoch, looks
 from .register import MODULE
 
 
@@ -47,8 +48,9 @@ def install() -> None:
     for name in hooks:
         expect(MODULE, f"_MultiProcessingDataLoaderIter.{name}")
     wrap_in_family(MODULE, "_BaseDataLoaderIter", {"__init__": _begin, **hooks})
-    wrap(MODULE, "_BaseDataLoaderIter.__next__", _next)
-    wrap(MODULE, "_BaseDataLoaderIter._next_index", _next_index)
+    replace(MODULE, "_BaseDataLoaderIter.__next__", _timed_next)
+    replace(MODULE, "_BaseDataLoaderIter._next_index", _noting_next_index)
+    at_fork(after_in_parent=looks.look_soon)
     wrap("multiprocessing.process", "BaseProcess.start", _start_worker)
     after_call("multiprocessing.process", "BaseProcess.run", _at_exit)  # It may skip `atexit`.
     wrap("multiprocessing.reduction", "dump", _pickle)
@@ -89,6 +91,7 @@ def _begin(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: An
         raise
     finally:
         starting.epoch, starting.loader = outer
+        epoch.beginning = False
     with guard:
         # A loader may use threads for workers, as MONAI's can.
         workers = getattr(iterator, "_workers", [])
@@ -126,48 +129,73 @@ def _close(epoch: Epoch, left_running: bool = False) -> None:
         epoch.measure(last=left_running or (WATCHING and epoch.about.persistent))
 
 
-def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
-    """Time and count one `next(iterator)`."""
-    epoch = _epoch_of(iterator)
-    if epoch is None or epoch.ended:
-        return original(iterator)
-    callbacks.batch_asked(epoch)
-    epoch.asked = clock()
-    epoch.fetching = True
-    try:
-        batch = original(iterator)
-    except StopIteration:
+def _timed_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a `__next__` that times and counts each batch. It runs at every step, so it does little."""
+    exiting = sys.is_finalizing  # The probe's modules may be gone by then.
+
+    def __next__(iterator: Any) -> Any:
+        epoch = iterator.__dict__.get("_labkit_epoch")
+        if epoch is None or epoch.ended or exiting():
+            return original(iterator)
+        epoch.asked = clock()
+        looking = epoch.asked > looks.due or epoch.batches + 1 >= epoch.next_look
+        if looking:
+            callbacks.batch_asked(epoch)
+            epoch.asked = clock()
+        epoch.fetching = True
+        try:
+            batch = original(iterator)
+        except BaseException as error:
+            _no_batch(epoch, iterator, error)
+            raise
+        finally:
+            epoch.fetching = False
+        try:
+            if epoch.beginning:  # A loader that resumes skips what it had already given.
+                epoch.batch_lost()
+            else:
+                epoch.batch_given(batch, clock())
+                if looking:
+                    epoch.look_at(batch)
+                    responder.start()  # A fork of the script's own may have stopped it.
+        except Exception:
+            guard.caught()
+        return batch
+
+    return __next__
+
+
+def _no_batch(epoch: Epoch, iterator: Any, error: BaseException) -> None:
+    """Note why `next` gave no batch: the loader ran out, or it failed."""
+    if isinstance(error, StopIteration):
         epoch.end(exhausted=True)
-        raise
-    except SystemExit as stop:
-        errors.refuse_exit(stop)
-        raise
-    except Exception as error:
+    elif isinstance(error, SystemExit):
+        errors.refuse_exit(error)
+    elif isinstance(error, Exception):
         errors.record(error, "next")
         callbacks.batch_failed(iterator, error)
         epoch.batch_lost()
-        raise
-    finally:
-        epoch.fetching = False
-    with guard:
-        if epoch is starting.epoch:  # A loader that resumes skips what it had already given.
-            epoch.batch_lost()
-        else:
-            epoch.batch_given(batch, clock())
-            responder.start()  # A fork of the script's own may have stopped it.
-    return batch
 
 
-def _next_index(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
-    """Note the indices that the sampler gives, and after the first, the lengths that it asked for."""
-    index = original(iterator, *args, **kwargs)
-    with guard:
-        if epoch := _epoch_of(iterator):
-            epoch.index_drawn(index)
+def _noting_next_index(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `_next_index` that notes the sampler's indices, and the lengths that it asked for."""
+    exiting = sys.is_finalizing
+
+    def _next_index(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        index = original(iterator, *args, **kwargs)
+        epoch = iterator.__dict__.get("_labkit_epoch")
+        if epoch is None or not epoch.indexed or exiting():
+            return index
+        try:
+            epoch.drawn.append(indices.as_list(index))
             if not epoch.followed.has_lengths:
                 epoch.followed.has_lengths = True
                 register.report_lengths(iterator, epoch.about)
-    return index
+        except Exception:
+            guard.caught()
+        return index
+
+    return _next_index
 
 
 def _received(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from .. import events
 from ..core import callbacks, own_job, places, process, progress
+from ..core.garbage import uncounted
 from ..core.hooks import expect, wrap, wrap_in_family
-from ..core.log import emit, guard
+from ..core.log import WATCHING, emit, guard
 from ..core.walk import DATASET, is_a, walk
-from . import blind_spots, streams, survey
+from . import blind_spots, choices, flags, streams, survey
 from .epoch import Followed
 
 MODULE = "torch.utils.data.dataloader"
@@ -24,6 +26,9 @@ class _Known:
     def __init__(self) -> None:
         self.lines = places.callers()[:3]
         self.followed = False
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        self.names_in_use = {name for frame in frames for name in frame.f_code.co_names}
+        self.functions = choices.functions_at_hand(frames) if WATCHING else []
 
 
 _known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
@@ -48,6 +53,7 @@ def _note_dataset(original: Callable[..., None], loader: Any, name: str, value: 
             _about(loader)
 
 
+@uncounted
 def _about(loader: Any) -> _Known:
     return _known.get(loader) or _known.setdefault(loader, _Known())
 
@@ -79,6 +85,7 @@ def _inner_loaders(loader: Any) -> list[Any]:
     return [v for v in vars(loader).values() if is_a(v, "torch.utils.data", "DataLoader")]
 
 
+@uncounted
 def follow(loader: Any) -> Followed | None:
     """Return a loader's record. One that is built anew over the same dataset has the same one."""
     global _count
@@ -97,7 +104,7 @@ def follow(loader: Any) -> Followed | None:
             return None
         _count += 1
         ids = own_job.ids_of_share(loader)
-        followed = Followed(_describe(loader, known.lines, origin, own_ids=ids is not None), ids)
+        followed = Followed(_describe(loader, known, origin, own_ids=ids is not None), ids)
         _loaders[key] = followed, weakref.ref(dataset) if weak else lambda: None
     known.followed = True
     for outer in [o for o in _unseen if o is loader or any(v is loader for v in _inner_loaders(o))]:
@@ -114,13 +121,13 @@ def report_lengths(iterator: Any, about: events.Loader) -> None:
         emit(events.Lengths(about.loader, about.length, about.expected_batches))
 
 
-def _describe(loader: Any, lines: list[str], origin: str, own_ids: bool) -> events.Loader:
+def _describe(loader: Any, known: _Known, origin: str, own_ids: bool) -> events.Loader:
     """Report a loader's settings, dataset and sampler, and return that event."""
     stream = is_a(loader.dataset, "torch.utils.data", "IterableDataset")
     module = sys.modules["multiprocessing"]
     about = events.Loader(
         loader=_count - 1,
-        lines=lines,
+        lines=known.lines,
         num_workers=int(loader.num_workers),
         batch_size=loader.batch_size and int(loader.batch_size),
         persistent=bool(loader.persistent_workers),
@@ -136,12 +143,14 @@ def _describe(loader: Any, lines: list[str], origin: str, own_ids: bool) -> even
         pin_memory=bool(loader.pin_memory),
         in_order=bool(getattr(loader, "in_order", True)),
         framework=places.framework(),
+        workers_option=flags.for_workers(int(loader.num_workers), known.names_in_use),
         under_trainer=places.under_trainer(),
     )
     with guard:
         nodes = list(walk(survey.parts(loader), DATASET))
         survey.dataset(nodes, about)
         blind_spots.survey_dataset(loader, nodes, about)
+        about.chosen_at = choices.chosen_at(nodes, known.functions) or None
         if stream:
             streams.survey(nodes, about)
     with guard:

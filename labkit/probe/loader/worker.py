@@ -16,6 +16,7 @@ from typing import Any
 
 from .. import channels
 from ..core import callbacks, process, progress
+from ..core.garbage import uncounted
 from ..core.hooks import after_call, at_fork, wrap
 from ..core.log import clock, emit, guard, scratch_file
 from ..core.responder import responder
@@ -51,6 +52,7 @@ def install() -> None:
     at_fork(after_in_child=_forked)
 
 
+@uncounted
 def _forked() -> None:
     """Start afresh. If the child is a worker, note what it has inherited with its loader."""
     with guard:
@@ -109,6 +111,7 @@ def _create_fetcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return fetcher
 
 
+@uncounted
 def _follow_in_worker(fetcher: Any) -> FirstBatches | None:
     """Report that the worker is ready, and give its fetcher the worker's meter."""
     process.ready.nth = _worker.passes
@@ -124,6 +127,7 @@ def _follow_in_worker(fetcher: Any) -> FirstBatches | None:
     return _worker.first_batches
 
 
+@uncounted
 def _follow_in_rank(fetcher: Any) -> FirstBatches | None:
     """Give a fetcher its loader's meter. First batches are followed in the first epochs only."""
     if (epoch := starting.epoch) is None:

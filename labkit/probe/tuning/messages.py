@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from ..events import Event
+from ..loader.flags import Flag
 
 
 class Step(TypedDict):
@@ -15,15 +16,6 @@ class Step(TypedDict):
     wall_s: float
     cpu_s: float
     crowded_s: float | None  # Its time beside busy threads, if it computes on several of its own.
-
-
-class Flag(TypedDict):
-    """An option of the script's argparse parser."""
-
-    names: list[str]
-    dest: str
-    value: int
-    from_end: int  # It may be given before this many of the command's last words.
 
 
 @dataclass

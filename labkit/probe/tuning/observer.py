@@ -18,10 +18,10 @@ from ..core import places
 from ..core.hooks import wrap
 from ..core.log import SCRATCH, WATCHING, clock, emit, guard
 from ..core.walk import attributes, is_a
-from ..loader import register, survey
+from ..loader import flags, register, survey
 from ..loader.epoch import Epoch, graph_nodes
 from ..loader.register import MODULE
-from . import flags, messages, orders, steps, trials
+from . import messages, orders, steps, trials
 from .state import State
 
 LOADER_AT = os.environ.get(channels.LOADER_TO_TUNE, "")

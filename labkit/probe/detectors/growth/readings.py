@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 from ... import events
 from ...core import callbacks
+from ...core.garbage import uncounted
 from ...core.hooks import at_fork
 from ...core.log import clock, emit
 from ...loader import survey
+from ...loader.epoch import looks
 from . import scan
 
 GROWN_MIB = 24
@@ -46,6 +48,7 @@ class Growth:
         self.holder: str | None = None
         self.reserved: tuple[float, float] | None = None  # Both sizes at the first reading.
 
+    @uncounted
     def read(self, now: float, roots: Callable[[], dict[str, Any]], trains: bool = True) -> None:
         """Take a reading, and scan for the cause if memory has grown. Readings thin out with age."""
         self.began = self.began or now
@@ -104,7 +107,7 @@ growth = Growth()
 def install() -> None:
     at_fork(after_in_child=lambda: Growth.__init__(growth))
     callbacks.batch_asked.subscribe(_read_rank)  # After `next`, it would lose the GIL to a queue.
-    callbacks.batch_given.subscribe(_count_batch)
+    callbacks.batch_given.subscribe(_mark_batch)
     callbacks.fetch_begins.subscribe(_read_worker)
     callbacks.epoch_ended.subscribe(growth.report)
     callbacks.worker_ends.subscribe(growth.report)
@@ -115,11 +118,12 @@ def _read_rank(epoch: Any) -> None:
     evaluates = epoch.about.under_trainer and not epoch.training
     is_extra = evaluates and epoch.batches in EVALUATION_BATCHES and sys.platform == "linux"
     if ((now := clock()) > growth.due or is_extra) and epoch.batches:
+        growth.batches = looks.batches
         growth.read(now, scan.variables, sys.modules["torch"].is_grad_enabled())
 
 
-def _count_batch(epoch: Any, batch: Any) -> None:
-    growth.batches += 1
+def _mark_batch(epoch: Any, batch: Any) -> None:
+    growth.batches = looks.batches
     if growth.marked < growth.count:
         growth.mark(batch, from_worker=bool(epoch.workers))
 

@@ -72,6 +72,7 @@ def _joined_group(group: Any) -> None:
     if group.size() > 1 and not _counts_backward:
         _counts_backward = True
         wrap("torch.autograd", "_engine_run_backward", _backward)
+        callbacks.every_batch.subscribe(timer.batch_given)
 
 
 def _wrapped_in_ddp(model: Any, *_: Any, **__: Any) -> None:

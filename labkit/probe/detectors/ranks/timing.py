@@ -156,7 +156,6 @@ timer = Timer()
 
 
 def install() -> None:
-    callbacks.batch_given.subscribe(timer.batch_given)
     callbacks.epoch_ended.subscribe(timer.report)
     at_fork(after_in_child=lambda: Timer.__init__(timer))
 

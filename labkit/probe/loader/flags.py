@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 from ..core.hooks import wrap
 from ..core.log import guard
-from . import messages
 
-parsed: list[messages.Flag] = []
+
+class Flag(TypedDict):
+    """An option of the script's argparse parser."""
+
+    names: list[str]
+    dest: str
+    value: int
+    from_end: int  # It may be given before this many of the command's last words.
+
+
+_OF_WORKERS = re.compile(r"worker|^(j|nw)$")
+parsed: list[Flag] = []
 
 
 def install() -> None:
@@ -31,7 +42,17 @@ def _parse(
             if action.option_strings and type(value) is int:
                 names = list(action.option_strings)
                 count = len(args if is_tail else words)
-                parsed.append(
-                    messages.Flag(names=names, dest=action.dest, value=value, from_end=count)
-                )
+                parsed.append(Flag(names=names, dest=action.dest, value=value, from_end=count))
     return namespace, rest
+
+
+def for_workers(count: int, names_in_use: set[str]) -> str | None:
+    """Return the option that sets a loader's workers: it has that value, and the calling code reads it."""
+    found = {
+        max(flag["names"], key=len)
+        for flag in parsed
+        if _OF_WORKERS.search(flag["dest"])
+        and flag["value"] == count
+        and flag["dest"] in names_in_use
+    }
+    return found.pop() if len(found) == 1 else None

@@ -1,6 +1,7 @@
 """`sweep` of a user's own script."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -97,11 +98,14 @@ def test_a_script_without_a_guard_is_never_spawned_and_a_long_epoch_is_left():
 
 
 @full
-def test_every_forkserver_run_waits_for_a_server_of_its_own():
+def test_every_forkserver_run_waits_for_a_server_of_its_own_and_leaves_no_folder(monkeypatch):
+    temporary = tempfile.TemporaryDirectory()  # A socket's path must be short.
+    monkeypatch.setenv("TMPDIR", temporary.name)
     command = [sys.executable, write("train.py", TRAIN)]
     results = labkit.sweep(command, num_workers=[1], start_method=["forkserver"], repeats=2)
     servers = results.processes.query("role == 'forkserver' and in_total")
     assert servers["pid"].nunique() == len(servers) == 2
+    assert list(Path(temporary.name).glob("pymp-*")) == []
 
 
 @full

@@ -396,13 +396,16 @@ def test_a_loader_takes_a_function_as_its_step():
 
 def test_an_interrupt_gives_the_best_so_far():
     with open("log", "w") as log:
-        command = [*LABKIT, "tune", "--", sys.executable, script()]
+        command = [*LABKIT, "tune", "--json", "result.json", "--", sys.executable, script()]
         tuner = subprocess.Popen(command, stdout=-1, stderr=log, text=True, start_new_session=True)
         wait_for(lambda: "Trial 3" in Path("log").read_text())
         tuner.send_signal(signal.SIGINT)
         answer = tuner.communicate(timeout=60)[0]
     assert "Best so far (it was interrupted). Give the DataLoader" in answer
     assert tuner.returncode == 0
+    result = json.loads(Path("result.json").read_text(), parse_constant=pytest.fail)
+    assert (result["kind"], result["unfinished"]) == ("tuning", "it was interrupted")
+    assert f"num_workers={result['best']['num_workers']}" in answer
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def _with_the_stage(fix: str, stages: list[ReadingStage]) -> str:
     stage = stages[0].stage
     how = "store the pictures at a smaller size." if stage == "decode" else _CHEAPER
     if fix.startswith(_BEYOND_THE_CORES):
-        then = f"The cores are too few to hide it all, so then make {stage} cheaper: {how}"
+        then = f"That fills the cores, and some wait will be left. Then make {stage} cheaper: {how}"
         return fix.removeprefix(_BEYOND_THE_CORES).replace(TUNE, f"{then} {TUNE}")
     return fix.replace(f"the slowest line cheaper: {_CHEAPER}", f"{stage} cheaper: {how}")
 

@@ -203,9 +203,9 @@ def uneven_batches(evidence: Evidence) -> Iterator[Found]:
             ran_out = (
                 f"ran out after {fewest.batches} batches" if fewest.batches else "got no batch"
             )
-            ran_out += f" of the stream {loader.dataset}," if loader.stream else ""
+            in_stream = f" of the stream {loader.dataset}" if loader.stream else ""
             yield Found(
-                f"In epoch {most.epoch}, rank {fewest.rank} {ran_out} "
+                f"In epoch {most.epoch}{in_stream}, rank {fewest.rank} {ran_out} "
                 f"while rank {most.rank} reached batch {most.batches}. Under DDP, the all-reduce "
                 "of the extra step has no partner.",
                 loader.where,

@@ -52,7 +52,9 @@ def gain_and_cost(code: str, saving: Saving, evidence: Evidence) -> tuple[str | 
     wall_s = meta.get("wall_s") or meta.get("so_far", (0,))[0]
     gains = {}
     if saving.speedup > 1:
-        gains[f"up to {saving.speedup:.1f} times as fast"] = 1 - 1 / saving.speedup
+        gains[f"up to {saving.speedup:.1f} times as fast, if all of that wait goes"] = (
+            1 - 1 / saving.speedup
+        )
     if saving.seconds and wall_s:
         gains[f"up to {duration(saving.seconds)} of this run's {wall_s:,.0f} s"] = (
             saving.seconds / wall_s

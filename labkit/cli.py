@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import os
 import signal
 import sys
 import traceback
@@ -82,6 +83,10 @@ def _show(results: "labkit.Results") -> None:
 def lab(
     context: typer.Context,
     copy_only: Annotated[bool, typer.Option("--copy-only", help="Start no JupyterLab.")] = False,
+    room: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Note your progress in the instructor's folder."),
+    ] = None,
 ) -> None:
     """labkit lab [FOLDER] [JUPYTER OPTIONS]: copy the lessons to a folder and open the first.
 
@@ -89,6 +94,12 @@ def lab(
     """
     from labkit.course import workspace
 
+    if room and copy_only:
+        raise InvalidValue(
+            "--room needs the JupyterLab that this starts. On a hub, set LABKIT_ROOM instead."
+        )
+    if room:
+        os.environ["LABKIT_ROOM"] = str(room.expanduser().absolute())
     named = bool(context.args) and not context.args[0].startswith("-")
     folder = Path(context.args[0] if named else "labkit-lessons")
     if not copy_only:
@@ -301,6 +312,59 @@ def handout(file: Annotated[Path, typer.Argument()] = Path("handout.html")) -> N
 
     workspace.write_handout(file)
     print(f"Wrote {file}")
+
+
+@app.command()
+def slides(folder: Annotated[Path, typer.Argument()] = Path("slides")) -> None:
+    """Write a deck of slides for each part of the course, as offline HTML files with the speaker's notes."""
+    from labkit.course import workspace
+
+    for file in workspace.write_slides(folder):
+        print(f"Wrote {file}")
+
+
+@app.command()
+def mystery(
+    name: Annotated[str, typer.Argument(help="Your name. It always gives the same job.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where train.py goes.")] = Path(
+        "mystery"
+    ),
+    score: Annotated[
+        bool, typer.Option("--score", help="Run your train.py, and score it.")
+    ] = False,
+) -> None:
+    """Write a training script with two or three faults from the course, for you to find and fix."""
+    from labkit.course.mystery.job import Mystery
+
+    job = Mystery(name, out)
+    if not score:
+        print(
+            f"{job} It has two or three faults. Once you have fixed them, add --score to this command."
+        )
+        return
+    verdict = job.score()
+    print(verdict)
+    raise typer.Exit(0 if verdict.passed else 1)
+
+
+@app.command()
+def room(
+    folder: Annotated[
+        Path, typer.Argument(help="A new folder, in a place that every learner can reach.")
+    ],
+    once: Annotated[bool, typer.Option("--once", help="Write the pages once, and exit.")] = False,
+) -> None:
+    """Keep a page up to date on who is where and who is stuck, and one without names for the projector."""
+    from labkit.course.room.page import Pages
+
+    pages = Pages(folder.expanduser().absolute())
+    pages.write()
+    print(f"Learners start with: labkit lab --room {pages.folder}")
+    print(f"Your page: {(pages.pages / 'room.html').as_uri()}")
+    print(f"For the projector: {(pages.pages / 'projector.html').as_uri()}", flush=True)
+    if not once:
+        print("They are kept up to date until you press Ctrl-C.", flush=True)
+        pages.keep_current()
 
 
 def main() -> None:

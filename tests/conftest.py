@@ -70,7 +70,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("LABKIT_RECORDED", "LABKIT_SCALE", "LABKIT_MEMORY_MIB"):
+    for name in (
+        "LABKIT_RECORDED",
+        "LABKIT_SCALE",
+        "LABKIT_MEMORY_MIB",
+        "LABKIT_ROOM",
+        "LABKIT_NAME",
+    ):
         monkeypatch.delenv(name, raising=False)
     for name, value in host.system.job_variables.items():
         monkeypatch.setenv(name, value)

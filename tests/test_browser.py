@@ -7,7 +7,7 @@ import ipykernel
 import psutil
 import pytest
 from browser import cell, jupyter_lab, press, run
-from helpers import full, running, wait_for
+from helpers import FIXTURES, full, running, wait_for
 from playwright.sync_api import expect
 
 import labkit
@@ -255,7 +255,7 @@ def test_after_a_restart_the_first_cell_is_enough_and_what_varies_is_the_x_axis(
 
 
 def test_a_saved_report_holds_on_a_phone(lesson, tmp_path):
-    labkit.recorded("your-own-script", step="before").report().save(tmp_path / "report.html")
+    labkit.load(FIXTURES / "three_faults/before.zip").report().save(tmp_path / "report.html")
     page = lesson.context.browser.new_page(viewport={"width": 390, "height": 800})
     page.goto((tmp_path / "report.html").as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") <= 390

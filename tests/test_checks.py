@@ -3,10 +3,11 @@
 import itertools
 import math
 import re
+import shutil
 import time
 
 import pytest
-from helpers import dataset, full, write
+from helpers import FIXTURES, dataset, full, write
 from lesson_source import STEMS, make
 
 import labkit
@@ -98,9 +99,8 @@ def test_moving_the_tensor_back_to_the_cpu_passes(move):
 
 
 def test_seeding_from_the_workers_number_repeats_across_ranks():
-    write_the_lessons_files("script-all-clear")
-    write("lesson_data.py", solved("script-all-clear", "worker.seed", "worker_id"))
-    assert "repeats on every rank" in check("script-all-clear", "lesson_train.py").message
+    verdict = judged_script("script-all-clear", "worker.seed", "worker_id")
+    assert "repeats on every rank" in verdict.message
 
 
 def test_a_tensor_per_row_is_told_of_open_files_and_of_a_limit_that_is_higher():
@@ -310,10 +310,14 @@ def test_deleting_the_librarys_lock_does_not_end_the_deadlock():
 
 
 def judged_script(exercise, old, new):
+    if exercise.startswith("script-"):  # These are retired, so no lesson has their files.
+        shutil.copy(FIXTURES / "three_faults/lesson_train.py", ".")
+        source = (FIXTURES / "three_faults/lesson_data.py").read_text()
+        assert old in source
+        write("lesson_data.py", source.replace(old, new))
+        return check(exercise, "lesson_train.py")
     write_the_lessons_files(exercise)
-    has_two_files = exercise.startswith("script-")
-    file = write("lesson_data.py" if has_two_files else "cheat.py", solved(exercise, old, new))
-    return check(exercise, "lesson_train.py" if has_two_files else file)
+    return check(exercise, write("cheat.py", solved(exercise, old, new)))
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ from pathlib import Path
 import draw
 import nbformat
 import pytest
+import schedule
 from helpers import LABKIT, busy_machine, call, full
 from lesson_source import NOTEBOOKS, STEMS, make, terms
 from nbclient import NotebookClient
 
 import labkit
-from labkit.course import magic, recordings, workspace
-from labkit.course.checks.exercises import EXERCISES
+from labkit.course import magic, questions, recordings, workspace
+from labkit.course.checks.exercises import EXERCISES, OF_A_MYSTERY
 from labkit.measure import host
 
 
@@ -136,7 +137,7 @@ def test_generated_notebooks_match_their_source(stem):
 @pytest.mark.quick
 def test_every_check_is_used_and_nothing_shipped_holds_a_local_path():
     sources = "".join(file.read_text("utf-8") for file in (NOTEBOOKS / "source").glob("*.py"))
-    assert set(re.findall(r'lab\.check\("([\w-]+)"', sources)) == set(EXERCISES)
+    assert set(re.findall(r'lab\.check\("([\w-]+)"', sources)) == {*EXERCISES, *OF_A_MYSTERY}
     shipped = [file.read_text("utf-8") for file in NOTEBOOKS.glob("solutions/*.ipynb")]
     for file in recordings.FOLDER.rglob("*.zip"):
         with zipfile.ZipFile(file) as archive:
@@ -200,7 +201,9 @@ def test_the_handout_is_one_file_that_needs_no_network():
     assert min(map(len, re.findall(r'<img[^>]* alt="(.*?)"', html))) > 50
     assert html.count(" alt=") == html.count('src="')
     assert (
-        html.count("The starting code") == html.count("What the solution changes") == len(EXERCISES)
+        html.count("The starting code")
+        == html.count("What the solution changes")
+        == len(EXERCISES) + len(OF_A_MYSTERY)
     )
     assert '<span class="gi">+mine = experiment.replace(ranks=3, num_workers=2)' in html
     assert not re.search(r"<(script[^>]* src|link)|@import", html)
@@ -234,7 +237,15 @@ def test_a_lesson_has_its_parts_and_its_links_lead_somewhere(stem):
     assert text.startswith(f"# {int(stem[:2])}. ")
     for title in ("Without labkit", "Key points", "When this does not hold", "Further reading"):
         assert section(stem, title)
-    assert section(stem, "Quick questions").count("<summary>Answer") == 3
+    assert "lab.questions()" in text
+    asked = questions.of_lesson(labkit.lesson(stem).name)
+    assert [sorted(answer.is_right for answer in one.answers) for one in asked] == [
+        [False, False, True]
+    ] * 3
+    assert len({answer.why for one in asked for answer in one.answers}) == 9
+    assert f"It takes about {schedule.in_fives(int(stem[:2]))} minutes" in text, (
+        "Run tools/schedule.py."
+    )
     assert re.search(r"!\[.{100,}\]\(drawings/", text)
     for file in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (NOTEBOOKS / file).exists(), file
@@ -247,3 +258,13 @@ def test_a_lesson_has_its_parts_and_its_links_lead_somewhere(stem):
 def test_the_drawings_are_those_that_their_code_draws():
     drawn = {f"{d.__name__.replace('_', '-')}.svg": d().svg() for d in draw.DRAWINGS}
     assert {f.name: f.read_text("utf-8") for f in NOTEBOOKS.glob("drawings/*")} == drawn
+
+
+@pytest.mark.quick
+def test_the_guides_schedules_are_those_of_the_lessons_and_fit_their_sessions():
+    assert schedule.guide() == schedule.GUIDE.read_text("utf-8"), "Run tools/schedule.py."
+    for title, longest in (("90 minutes", 85), ("Half a day", 200)):
+        assert (
+            sum(sum(schedule.minutes(*stop)) for stop in schedule.SESSIONS[title] if stop)
+            <= longest
+        )

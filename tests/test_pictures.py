@@ -120,7 +120,7 @@ def test_the_room_has_a_row_per_learner():
 
 
 def test_the_report_shows_before_and_after_in_one_file():
-    before, after = labkit.recorded("your-own-script")
+    before, after = labkit.load(FIXTURES.glob("three_faults/*.zip"))
     before.save("before")
     after.save("after")
     done = call([*LABKIT, "report", "before", "after"])

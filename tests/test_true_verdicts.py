@@ -185,7 +185,7 @@ def test_before_and_after_are_not_repeats():
 
 @pytest.mark.quick
 def test_a_recording_beside_a_live_run_warns_against_comparing_times():
-    recording = labkit.recorded("your-own-script", step="before")
+    recording = labkit.load(FIXTURES / "three_faults/before.zip")
     live = labkit.load(FIXTURES / "v1")[0]
     assert "do not compare their times" in repr(labkit.report(recording, live))
     assert "do not compare their times" not in repr(labkit.report(recording, recording))

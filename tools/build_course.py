@@ -6,6 +6,7 @@ python tools/build_course.py --text     after a change to prose alone: keep the 
 
 import base64
 import json
+import os
 import sys
 import tempfile
 import threading
@@ -46,7 +47,8 @@ def execute(stem: str) -> nbformat.NotebookNode:
     with tempfile.TemporaryDirectory() as folder:
         place = {"metadata": {"path": folder}}
         options = [f"--IPKernelApp.exec_lines={DESCRIBE}"]
-        NotebookClient(notebook, timeout=300, resources=place, extra_arguments=options).execute()
+        client = NotebookClient(notebook, timeout=300, resources=place, extra_arguments=options)
+        client.execute(env={**os.environ, "LABKIT_NAME": "example", "LABKIT_ROOM": ""})
     done.set()
     notebook.cells.pop()
     stamps = [c.metadata.pop("execution") for c in notebook.cells if "execution" in c.metadata]
@@ -61,6 +63,10 @@ def execute(stem: str) -> nbformat.NotebookNode:
         f"| {stem} | {sum(seconds):.0f} | {max(seconds):.0f} | {max(peaks) / 1024:.1f} |",
         flush=True,
     )
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for cell, cell_s in zip(code, seconds, strict=True):
+        cell.metadata["seconds"] = round(cell_s, 1)
+    notebook.metadata["peak_gib"] = round(max(peaks) / 1024, 1)
     notebook.metadata["recorded_on"] = describe_machine(machine.describe(), gpu.read())
     return notebook
 
@@ -91,11 +97,13 @@ def save_solution(stem: str, executed: nbformat.NotebookNode) -> None:
             elif output.get("data", {}).get("text/plain") != "":  # Not what a run's progress left.
                 outputs.append(output)
         cell.outputs, cell.execution_count = list(map(still, outputs)), ran.execution_count
+        cell.metadata["seconds"] = ran.metadata["seconds"]
         picture = STILLS / f"{stem}.png"
         if "explorer" in cell.metadata.get("tags", []) and picture.with_suffix(".txt").exists():
             data = {"image/png": base64.b64encode(picture.read_bytes()).decode()}
             data["text/plain"] = picture.with_suffix(".txt").read_text(encoding="utf-8")
             cell.outputs = [still(nbformat.v4.new_output("display_data", data))]
+    notebook.metadata["peak_gib"] = executed.metadata["peak_gib"]
     notebook.metadata["recorded_on"] = where = executed.metadata["recorded_on"]
     label = f"*Solutions. The outputs were recorded on: {where}. Widgets are still pictures.*"
     notebook.cells.insert(0, nbformat.v4.new_markdown_cell(label, id="recorded-on"))

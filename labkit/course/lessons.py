@@ -5,8 +5,11 @@ under a label. LABKIT_SCALE multiplies the samples of the larger experiments.
 """
 
 import contextlib
+import functools
 import itertools
+import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -16,10 +19,13 @@ from labkit.course import launchers, pages, progress, recordings, replay
 from labkit.course.checks import exercises
 from labkit.course.checks.verdict import Verdict
 from labkit.course.launchers import adapt
+from labkit.course.mystery.job import Mystery
 from labkit.course.names import lesson_name
 from labkit.course.player import Player
 from labkit.course.predictions import Prediction
+from labkit.course.questions import Quiz
 from labkit.course.recordings import Request
+from labkit.course.room.notes import Notebook, Point, learners_name
 from labkit.errors import Interrupted, InvalidValue, RunWarning, Unavailable
 from labkit.experiment import Experiment, parse
 from labkit.lab.forecast import Forecast
@@ -43,7 +49,16 @@ def lesson(name: str | int) -> "Lesson":
     """Return the helper of a lesson, by its name or number. In a notebook it also adds `%%dataset`."""
     if shell():
         labkit.load_ipython_extension(shell())
-    return Lesson(lesson_name(name))
+    lab = Lesson(lesson_name(name))
+    if lab._notebook.folder:
+        show(
+            "Your instructor can see your progress: your predictions, your answers, the messages of your "
+            f"checks and the numbers from your runs are noted under the name {learners_name()}. "
+            "Your code is not.",
+            "info",
+        )
+        lab._notebook.note("opened")
+    return lab
 
 
 class Lesson:
@@ -52,6 +67,8 @@ class Lesson:
         self.measured: dict[str, Results] = {}  # The steps that ran here, by name.
         self._pilots: dict[Experiment, Results] = {}
         self._predictions: dict[tuple[str, ...], Prediction] = {}
+        self._notebook = Notebook(name)
+        self._mystery: Mystery | None = None
         self._busy_in_cell: int | None = None
         try:
             self.scale = float(os.environ.get("LABKIT_SCALE") or 1)
@@ -174,12 +191,40 @@ class Lesson:
 
         A click makes its cell the active one, so Shift+Enter runs it again. The choice is kept.
         """
-        return self._predictions.setdefault((question, *answers), Prediction(question, answers))
+        return self._predictions.setdefault(
+            (question, *answers), Prediction(question, answers, self._notebook)
+        )
 
     def check(self, exercise: str, answer: Any) -> Verdict:
         """Run an answer for real, and show it beside the target."""
         with _working("Checking your answer"):
-            return exercises.check(exercise, answer)
+            verdict = exercises.check(exercise, answer, self._mystery)
+        if verdict.checked:
+            # An error's own words come last, and the lines before them may quote the learner's code.
+            first, *rest = verdict.message.splitlines()
+            self._notebook.note("check", exercise, " ".join([first, *rest[-1:]]), verdict.passed)
+        return verdict
+
+    def questions(self) -> Quiz:
+        """Show the lesson's three quick questions. The choices are kept if the cell runs again."""
+        return self._quiz
+
+    @functools.cached_property
+    def _quiz(self) -> Quiz:
+        return Quiz(self.name, self._notebook)
+
+    def mystery(self, name: str | None = None) -> Mystery:
+        """Write the mystery job for a name into a folder of its own. By default, that is the login."""
+        name = name or learners_name()
+        self._mystery = Mystery(name, "-".join(["mystery", *re.findall(r"\w+", name.lower())])[:60])
+        return self._mystery
+
+    def symptoms(self, mystery: Mystery) -> Any:
+        """Run a mystery job and its healthy twin, and return a table of what each does."""
+        with _working("Running your job, and a healthy one"):
+            table = mystery.symptoms()
+        self.measured["before"] = mystery.original.run
+        return table
 
     def say(self, text: str) -> None:
         """Show a sentence that was computed from a measurement."""
@@ -221,7 +266,16 @@ class Lesson:
         for run in results.runs:
             run.meta["step"] = step
             run.meta["step_digest"] = digest
+        self._note_runs(step, results)
         return self._told_if_busy(results)
+
+    def _note_runs(self, step: str, results: Results) -> None:
+        """Note the runs that have workers, for the room's two plots."""
+        rows = results.summary.query("status == 'ok'").dropna(subset="start_method_used")
+        columns = ["start_method_used", "num_workers", "first_batch_s", "worker_uss_mib"]
+        for method, workers, *figures in rows[columns].itertuples(index=False):
+            wait_s, mib = (None if math.isnan(figure) else float(figure) for figure in figures)
+            self._notebook.note("run", step, point=Point(method, int(workers), wait_s, mib))
 
     def _told_if_busy(self, results: Results) -> Results:
         """Say once in a cell that the machine was busy, in place of a note on each result."""

@@ -20,6 +20,8 @@ LESSONS = {
     "when-workers-go-wrong": "12_when_workers_go_wrong",
     "your-own-script": "13_your_own_script",
 }
+# Each part's title, and the numbers of its lessons.
+PARTS = {"How it works": range(5), "What workers cost": range(5, 9), "At scale": range(9, 14)}
 
 
 def lesson_name(text: str | int, others: tuple[str, ...] = ()) -> str:

@@ -1,20 +1,30 @@
 """A prediction made before an experiment, and then set beside the measurement."""
 
-import importlib.util
 from typing import Any
 
+from labkit.course import buttons
+from labkit.course.room.notes import Notebook
 from labkit.views import html
 from labkit.views.labels import number
 from labkit.views.notebook import show
 
 
 class Prediction:
-    def __init__(self, question: str, answers: dict[str, float]) -> None:
+    def __init__(self, question: str, answers: dict[str, float], notebook: Notebook) -> None:
         self.question = question
         self.answers = answers
         self.choice: str | None = None
+        self._notebook = notebook
+        self._is_answered = False
+
+    def _choose(self, choice: str) -> str:
+        self.choice = choice
+        if not self._is_answered:
+            self._notebook.note("prediction", self.question, choice)
+        return ""
 
     def compare(self, measured: float, unit: str) -> None:
+        self._is_answered = True
         right = next(answer for answer, largest in self.answers.items() if measured <= largest)
         verdict = "You made no prediction."
         if self.choice is not None:
@@ -29,19 +39,6 @@ class Prediction:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """Return the widget, with the question as HTML for viewers that cannot show one."""
-        question = html.render("prediction", question=self.question, answers=())
         whole = html.render("prediction", question=self.question, answers=self.answers)
-        bundle: dict[str, Any] = {"text/html": whole}
-        if importlib.util.find_spec("ipywidgets"):
-            import ipywidgets as widgets
-
-            from labkit.widgets import keep_in_order
-
-            buttons = widgets.RadioButtons(options=list(self.answers), layout={"width": "auto"})
-            buttons.value = self.choice
-            buttons.observe(lambda change: setattr(self, "choice", change["new"]), "value")
-            view = widgets.VBox([widgets.HTML(question), buttons])
-            keep_in_order(view)
-            link = {"version_major": 2, "version_minor": 0, "model_id": view.model_id}
-            bundle["application/vnd.jupyter.widget-view+json"] = link
-        return bundle
+        choices = buttons.Choices(self.question, list(self.answers), self.choice, self._choose)
+        return {"text/html": whole, **buttons.widget([choices])}

@@ -66,6 +66,13 @@ def write_handout(file: Path) -> None:
     handout.write(file)
 
 
+def write_slides(folder: Path) -> list[Path]:
+    _need("nbconvert")
+    from labkit.course import slides
+
+    return slides.write(folder)
+
+
 def _need(module: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise MissingPackage("This needs Jupyter. Run `pip install jupyterlab ipywidgets`.")

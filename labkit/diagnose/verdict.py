@@ -91,7 +91,10 @@ def _crash(evidence: Evidence) -> str | None:
 def next_step(run: Diagnosis) -> str:
     """Return what to do after this report on a watched script."""
     evidence = run.evidence
-    again = "watch the script again. To see whether it worked, keep each run with --out, and give both folders to `labkit report`."
+    again = (
+        "watch the script again. To see whether it worked, keep each run with --out, and give both "
+        "folders to `labkit report`."
+    )
     if evidence.summary.status == "failed" or evidence.trace.lost_rank:
         if cause := next(
             (code for code in run.problems if _explains_the_crash(code, evidence)), None

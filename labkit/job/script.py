@@ -83,7 +83,12 @@ class Job:
 def write(experiment: Experiment, device: str, method: str, variables: dict[str, str]) -> str:
     """Return the script, given its device, its workers' start method and what keeps it on loopback."""
     job = Job(experiment, device, method, variables)
-    text = _templates.get_template("train.py.jinja").render(e=experiment, job=job)
+    return render("train.py.jinja", e=experiment, job=job)
+
+
+def render(template: str, **values: Any) -> str:
+    """Return a script from its template, with the imports that it needs."""
+    text = _templates.get_template(template).render(**values)
     text = text.replace("IMPORTS", _imports_for(text), 1)
     return re.sub(r"\n{4,}", "\n\n\n", text)
 

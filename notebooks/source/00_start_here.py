@@ -255,30 +255,10 @@ explorer
 # %% [markdown]
 # ## Quick questions
 #
-# 1. A job has 4 ranks and `num_workers=8`. How many ranks and workers run in all?
-#
-# <details><summary>Answer</summary>
-#
-# There are 36. Each of the 4 ranks has 8 workers, which makes 32, and the ranks themselves are 4
-# more.
-#
-# </details>
-#
-# 2. Do the workers train the model?
-#
-# <details><summary>Answer</summary>
-#
-# No. They only read batches. The ranks train.
-#
-# </details>
-#
-# 3. Which number tells you what one more worker would cost in memory?
-#
-# <details><summary>Answer</summary>
-#
-# A worker's USS, because it leaves out the memory that is shared, and so is there already.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -465,31 +465,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. With `batch_size=64` and 4 workers, how many samples of one batch does each worker read?
-#
-# <details><summary>Answer</summary>
-#
-# One worker reads all 64. Each batch is read by one worker alone, so more workers do not make the
-# first batch come sooner.
-#
-# </details>
-#
-# 2. Your dataset counts its reads with `self.reads += 1`. After an epoch with workers, why is
-#    `dataset.reads` still 0?
-#
-# <details><summary>Answer</summary>
-#
-# Each worker changed its own copy of the dataset. Only batches travel back to the rank.
-#
-# </details>
-#
-# 3. With 8 workers and `prefetch_factor=4`, how many batches can be waiting in memory?
-#
-# <details><summary>Answer</summary>
-#
-# 8 × 4 = 32, for each rank.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -407,30 +407,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. Reading a batch takes 0.9 s, nearly all of it waiting for the network. A step takes 0.1 s. How
-#    many workers do you need on a machine with 4 cores?
-#
-# <details><summary>Answer</summary>
-#
-# You need 9. Waiting needs no core, so the 4 cores set no limit.
-#
-# </details>
-#
-# 2. The wait share is 60%, and all cores are busy. Will more workers help?
-#
-# <details><summary>Answer</summary>
-#
-# No. The cores are the limit, so make the samples cheaper or get more cores.
-#
-# </details>
-#
-# 3. The wait share is 2%. What would twice the workers gain?
-#
-# <details><summary>Answer</summary>
-#
-# At most those 2%, and they would cost memory.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

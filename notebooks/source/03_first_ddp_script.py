@@ -319,30 +319,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. What do the ranks send each other in each step: batches, gradients or weights?
-#
-# <details><summary>Answer</summary>
-#
-# Gradients. The weights are sent only once, when the model is wrapped, and batches never are.
-#
-# </details>
-#
-# 2. You put `dist.all_reduce(loss)` under `if rank == 0:`, to print the total loss. What happens?
-#
-# <details><summary>Answer</summary>
-#
-# The job hangs or fails, because the other ranks never make that call. Let every rank call it, and
-# only rank 0 print.
-#
-# </details>
-#
-# 3. You go from 1 rank to 4, and keep `batch_size=32`. What is the effective batch size?
-#
-# <details><summary>Answer</summary>
-#
-# It is 128. An epoch then has a quarter of the steps, so you may need a different learning rate.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -205,6 +205,19 @@ lab.script(
 ax = labkit.plot.samples(lab.run(stream, split="slice", step="stream-split"))
 
 # %% [markdown]
+# ## Trap 5: a different validation set on each rank
+#
+# Every rank runs the whole script, and so every rank makes its own `random_split`. If the ranks' seeds
+# differ, so do their splits. Samples that one rank keeps for validation are then in another's training
+# set. Since the ranks train one model, its validation score looks better than it is.
+#
+# So give the split a seed of its own, which is the same on every rank:
+#
+# ```python
+# training, validation = random_split(dataset, [0.8, 0.2], torch.Generator().manual_seed(0))
+# ```
+
+# %% [markdown]
 # ## Exercise 1 (easy): validation without padding
 #
 # Return the indices that one rank should validate on. Together the ranks must read every sample
@@ -386,32 +399,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. With 4 ranks and no sampler, `shuffle=True` gives each rank a different loss. Is the data
-#    split?
-#
-# <details><summary>Answer</summary>
-#
-# No. Each rank reads all of it, in its own order, so an epoch takes four times as many steps as it
-# should.
-#
-# </details>
-#
-# 2. You forget `set_epoch`. Do the ranks read the same samples as each other?
-#
-# <details><summary>Answer</summary>
-#
-# No, the split is still right. But every epoch repeats the order and the shares of the first.
-#
-# </details>
-#
-# 3. A stream yields 1,000 samples and does not split itself. How many do 2 ranks with 4 workers each
-#    read in one epoch?
-#
-# <details><summary>Answer</summary>
-#
-# 8,000, since each of the 8 workers reads the whole stream.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

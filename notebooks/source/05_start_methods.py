@@ -343,32 +343,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. The same script starts its epochs at once under `torchrun`, and slowly under `mp.spawn`, on Linux
-#    with Python 3.12. Why?
-#
-# <details><summary>Answer</summary>
-#
-# Ranks from `mp.spawn` inherit spawn as their start method, so they pickle the dataset for each
-# worker. Ranks from `torchrun` fork.
-#
-# </details>
-#
-# 2. You move the data into one tensor, and `iter(loader)` now returns at once. Is the wait gone?
-#
-# <details><summary>Answer</summary>
-#
-# Not all of it. The workers still import torch, and you wait for that in the first batch. But they
-# now import at the same time.
-#
-# </details>
-#
-# 3. Does `persistent_workers=True` shorten the first epoch's wait?
-#
-# <details><summary>Answer</summary>
-#
-# No. It removes the wait from every later epoch.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -421,32 +421,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. `top` shows a rank and 8 forked workers, with 3 GiB each. Does the job need 27 GiB?
-#
-# <details><summary>Answer</summary>
-#
-# You cannot tell from that. If they share nearly everything, it needs little more than 3 GiB. Add up
-# their PSS.
-#
-# </details>
-#
-# 2. Why can a process's PSS fall although it has freed nothing?
-#
-# <details><summary>Answer</summary>
-#
-# Another process has begun to share some of its pages, and now counts a part of them.
-#
-# </details>
-#
-# 3. A job is killed for passing its memory limit, although its PSS was well under that limit. What
-#    else might have taken the memory?
-#
-# <details><summary>Answer</summary>
-#
-# The batches in the queues, which no process counts: up to `num_workers × prefetch_factor` for each
-# rank.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -433,29 +433,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. You turn the list into a tuple, so that nobody can change it. Does the copying stop?
-#
-# <details><summary>Answer</summary>
-#
-# No. The writes go to the reference counts of the records, whatever holds them.
-#
-# </details>
-#
-# 2. Is a NumPy array of dicts (`dtype=object`) safe?
-#
-# <details><summary>Answer</summary>
-#
-# No. It holds only references to ordinary Python objects, and each of those has its count.
-#
-# </details>
-#
-# 3. Each of 8 ranks builds one large tensor in its dataset's `__init__`. How many copies are there?
-#
-# <details><summary>Answer</summary>
-#
-# There are 8. Each rank shares its tensor with its own workers, but not with the other ranks.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -344,32 +344,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. You switch from fork to spawn, and no worker touches CUDA. How much more GPU memory does the job
-#    take?
-#
-# <details><summary>Answer</summary>
-#
-# None. Spawn costs host memory and start-up time, but it makes no context.
-#
-# </details>
-#
-# 2. A forked worker fails with "Cannot re-initialize CUDA in forked subprocess". What is the best
-#    fix?
-#
-# <details><summary>Answer</summary>
-#
-# Find what touches CUDA in the worker, and move it to the training loop. Spawn would hide the error,
-# at the cost of a context for each worker.
-#
-# </details>
-#
-# 3. With 8 ranks, GPU 0 lists 8 processes and runs out of memory first. What do you look for?
-#
-# <details><summary>Answer</summary>
-#
-# CUDA work before `set_device`, or `torch.load` without `map_location`.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

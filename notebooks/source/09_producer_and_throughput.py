@@ -476,31 +476,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. A step takes 0.40 s on one GPU and 0.50 s on four, with the same `batch_size`. What is the gain?
-#
-# <details><summary>Answer</summary>
-#
-# 4 × 0.40 / 0.50 = 3.2.
-#
-# </details>
-#
-# 2. With two ranks, the wait share rises from 5% to 45%, and all cores are busy. Would a faster link
-#    between the GPUs help?
-#
-# <details><summary>Answer</summary>
-#
-# No. The ranks are waiting for data, and not for each other.
-#
-# </details>
-#
-# 3. `nvidia-smi` shows the same PID on all four GPUs. Is that a rank?
-#
-# <details><summary>Answer</summary>
-#
-# Probably not, since a rank uses one GPU. This PID belongs to a process that uses all four, such as
-# a producer that moves the batches.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -286,31 +286,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. You start 4 ranks with `mp.spawn` on a CPU with 16 cores, and set nothing. About how many threads
-#    want to compute?
-#
-# <details><summary>Answer</summary>
-#
-# About 64, since each rank takes one for every core. Give each rank 4.
-#
-# </details>
-#
-# 2. Why should you not precompute a random crop?
-#
-# <details><summary>Answer</summary>
-#
-# Every epoch would then see the same crop of each image, which defeats its purpose. Precompute only
-# what is fixed, such as decoding and resizing.
-#
-# </details>
-#
-# 3. A library's random flip is called once on a whole batch. What should you check?
-#
-# <details><summary>Answer</summary>
-#
-# That each image gets its own random choice. Many transforms make one choice for each call.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

@@ -417,30 +417,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. A stream has 16 equal shards. You train on 8 GPUs, with 4 workers each. How many workers read?
-#
-# <details><summary>Answer</summary>
-#
-# 16 of the 32. Each rank gets two shards, so two of its workers are idle.
-#
-# </details>
-#
-# 2. Each worker saves how many samples it has yielded, and skips that many after a restart. What goes
-#    wrong?
-#
-# <details><summary>Answer</summary>
-#
-# The batches that were still in the queue are lost.
-#
-# </details>
-#
-# 3. Your dataset cuts texts into tokens with a loop in Python. Will 8 threads make it faster?
-#
-# <details><summary>Answer</summary>
-#
-# No. That loop holds the GIL, so the threads take turns.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points

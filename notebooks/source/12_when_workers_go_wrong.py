@@ -449,33 +449,10 @@ lab.explorer(
 # %% [markdown]
 # ## Quick questions
 #
-# 1. A job with forked workers hangs at the start of about one epoch in fifty. Why not in every epoch?
-#
-# <details><summary>Answer</summary>
-#
-# The workers are forked anew for each epoch, and it hangs only if another thread holds a lock at that
-# very moment.
-#
-# </details>
-#
-# 2. A dataset of 20 GiB caches every decoded sample in a dict. How much can 8 persistent workers come
-#    to hold?
-#
-# <details><summary>Answer</summary>
-#
-# Up to 160 GiB, since each fills its own cache.
-#
-# </details>
-#
-# 3. With persistent workers, which still works: `sampler.set_epoch(epoch)` or
-#    `dataset.set_epoch(epoch)`?
-#
-# <details><summary>Answer</summary>
-#
-# The sampler's, because the sampler runs in the rank. The workers never see the change to the rank's
-# dataset.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points
@@ -498,4 +475,4 @@ lab.explorer(
 # - [Multiprocessing best practices](https://docs.pytorch.org/docs/stable/notes/multiprocessing.html),
 #   on avoiding and fighting deadlocks.
 #
-# Next: [13. Your own script](13_your_own_script.ipynb)
+# Next: [13. A mystery job, and your own script](13_your_own_script.ipynb)

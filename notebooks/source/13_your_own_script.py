@@ -1,294 +1,147 @@
 # %% [markdown]
-# # 13. Your own script
+# # 13. A mystery job, and your own script
 #
 # A script runs without an error, and its loss goes down. How would you know if it had any of the
 # faults of this course?
 #
 # After this lesson you can:
 #
-# - review a training script for silent faults,
-# - give each worker random numbers of its own,
-# - measure a script of your own, before and after a fix.
+# - tell the faults of this course apart by their symptoms,
+# - fix a script that you did not write, and show that the fix worked,
+# - measure a script of your own.
 #
 # It takes about 30 minutes.
+#
+# The first cell writes a script with two or three faults. They are chosen by your login name, so your
+# neighbour's job is different. For another job, give any name, as in `lab.mystery("second try")`.
 
 # %%
 import labkit
 
 lab = labkit.lesson("your-own-script")
+job = lab.mystery()
+job
 
 # %% [markdown]
-# ## The script
+# ## The suspects
 #
-# It has two files, with nothing of labkit in them. The first is the training loop, which is correct.
-# It starts its own two ranks with `mp.spawn`. They find each other through a **FileStore**, a file in
-# which each leaves its address, and then talk through **gloo**.
-
-# %%
-# %%writefile lesson_train.py
-import os
-import sys
-import tempfile
-
-import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
-from lesson_data import make_loader, start_epoch
-
-
-def train(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = make_loader()
-    for epoch in range(2):
-        start_epoch(loader, epoch)
-        for inputs, targets in loader:
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(inputs), targets).backward()
-            optimizer.step()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    if sys.platform != "win32":  # The ranks talk on this machine only.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(train, args=(f"{folder}/store",), nprocs=2)
-
-# %% [markdown]
-# The second file loads the data, and it has three faults. Read it closely, with the questions of this
-# drawing in mind.
+# Do not open the script yet. On a real job, too, it is quicker to measure first, and to read the code
+# when you know what to look for. Follow a batch from the sampler to the rank, and ask what can go wrong
+# at each place.
 #
 # ![A batch passes through the sampler, the workers, the queue and the rank. The sampler can repeat samples on two ranks, repeat its order, or give uneven batches. Workers can start slowly, copy the dataset, or draw the same noise. The queue can be empty or too full. The rank can have too many threads, keep its losses, or have a stray context.](drawings/where-faults-are.svg)
-
-# %%
-# %%writefile lesson_data.py
-import numpy as np
-from torch.utils.data import DataLoader, Dataset
-
-
-class Readings(Dataset):
-    def __init__(self):
-        self.rows = np.random.default_rng(0).random((2_000, 8), np.float32)
-        self.noise = np.random.default_rng(1)
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        row = self.rows[index]
-        return row + self.noise.random(8, np.float32) / 10, row.sum(keepdims=True)
-
-
-def make_loader():
-    return DataLoader(Readings(), batch_size=50, shuffle=True, num_workers=2)
-
-
-def start_epoch(loader, epoch):
-    pass
-
+#
+# Your job's faults are among these eight.
+#
+# | Name | Fault | Lesson |
+# | --- | --- | --- |
+# | `no-split` | Both ranks read all the data. | 4 |
+# | `same-order` | Every epoch has the same order. | 4 |
+# | `same-noise` | The workers draw the same random numbers. | below |
+# | `stale` | The workers do not see a change to the dataset. | 12 |
+# | `restarts` | Slow workers are started again for every epoch. | 5 |
+# | `slow-line` | One line makes every sample slow to read. | 2 |
+# | `straggler` | One rank holds up the other. | 9 |
+# | `copies` | Each worker has its own copy of the data. | 5, 7 |
+#
+# One of them is new. In each worker, the loader gives new seeds to the global random functions of
+# `random`, NumPy and torch. But a **random generator** that the dataset owns is simply copied with the
+# dataset, so every worker draws the same numbers from its copy. The fix is to seed it in the loader's
+# `worker_init_fn`, which runs in each new worker:
+#
+# ```python
+# def start_worker(worker_id):
+#     worker = get_worker_info()  # It has this worker's dataset, and a seed of its own.
+#     worker.dataset.generator = np.random.default_rng(worker.seed)
+# ```
+#
+# ## The symptoms
+#
+# The job trains on 768 samples for three epochs, with two ranks of two workers each. It adds random
+# noise to each sample, and more of it in each epoch. The next cells run it, and then a healthy version of
+# the same job.
 
 # %%
 guess = lab.predict(
-    "The dataset has 2,000 samples. How many do the two ranks read together in one epoch?",
-    {"2,000": 2000, "4,000": 4000, "8,000": float("inf")},
+    "None of the faults raises an error. How many times as long as the healthy job will yours train?",
+    {"about as long": 1.3, "up to 3 times": 3, "even longer": float("inf")},
 )
 guess
 
-# %% [markdown]
-# ## Watch it
-#
-# `lab.watch` runs the script unchanged, while labkit measures it. Each **finding** in the report
-# gives the evidence, the place and the fix. A finding is called a problem if it is very likely a
-# fault, and a note if it may be fine.
+# %%
+lab.symptoms(job)
 
 # %%
-before = lab.watch("lesson_train.py", "lesson_data.py", step="before")
+before = job.original.run
+ax = labkit.plot.ranks(before, count=12)
+guess.compare(job.slowdown(), "times as long")
+
+# %%
+ax = labkit.plot.job_memory(before)
+
+# %% [markdown]
+# Some faults cost no time at all, and those are the dangerous ones, because nothing makes you look.
+# Others show in more than one row. For example, ranks that wait for their data also wait for each other
+# by turns, so a high sync share proves a straggler only if one rank does all the waiting.
+
+# %% [markdown]
+# ## Exercise 1 (medium): diagnose it
+#
+# From the table and the pictures alone, list your job's faults by their names.
+
+# %% tags=["exercise"]
+suspects = []  # For example: ["stale", "copies"]
+
+# %% tags=["wrong"]
+suspects = ["no-split", "same-order", "stale", "restarts"]
+
+# %% tags=["solution"]
+suspects = job.faults()
+suspects
+
+# %% tags=["check"]
+lab.check("diagnose-a-mystery", suspects)
+
+# %% [markdown] tags=["hint"]
+# Each of the table's first eight rows belongs to one fault. Times and memory vary a little from run to
+# run, so look for large differences.
+
+# %% [markdown]
+# ## Exercise 2 (capstone): fix it
+#
+# Now open `train.py`, in the folder whose name begins with `mystery`. Fix its faults, save it, and run the
+# two cells below. The check runs your version, and sets it beside the original and the healthy job.
+#
+# Your job must still do all of its work: the same samples and noise, the same model and batch size, and
+# every call of the three functions that stand for the disk, the GPU and the network. Otherwise it
+# scores nothing. To start again, delete the file, and run the first cell.
+
+# %% tags=["exercise"]
+script = job.file
+
+# %% tags=["wrong"]
+script = job.file.with_name("quick.py")
+script.write_text(job.solution().read_text().replace("time.sleep(0.04)", "pass"))
+
+# %% tags=["solution"]
+script = job.solution()  # This writes the healthy job beside yours, for you to compare.
+
+# %% tags=["check"]
+lab.check("fix-a-mystery", script)
+
+# %% [markdown] tags=["hint"]
+# The [summary](summary.md) has a fix for each symptom. The ranks come from `mp.spawn`, so they spawn their
+# workers, and only tensors are shared with those.
+
+# %% [markdown]
+# ## Let labkit diagnose it
+#
+# You can now find these faults by yourself. For a quick second opinion, `labkit watch` looks for them
+# in any script. Each **finding** in its report gives the evidence, the place and the fix. It is called a
+# problem if it is very likely a fault, and a note if it may be fine. This is its report on your original job.
+
+# %%
 before
-
-# %%
-guess.compare(before.epochs.query("epoch == 0")["samples"].sum(), "samples")
-
-# %% [markdown]
-# None of the three raises an error, or shows in the time of a step. You know two of them from lessons
-# 4 and 5.
-#
-# The third is new. In each worker, the loader gives new seeds to the global random functions of
-# `random`, NumPy and torch. But `self.noise` is a **random generator** that the dataset owns, so it
-# is simply copied with the dataset. Every worker then draws the same noise from its copy.
-
-# %% [markdown]
-# ## Exercise 1 (easy): start the workers once
-#
-# Fix `slow-worker-start`, and keep 2 workers. The check watches the whole script again.
-
-# %% tags=["exercise"]
-# %%writefile lesson_data.py
-import numpy as np
-from torch.utils.data import DataLoader, Dataset
-
-
-class Readings(Dataset):
-    def __init__(self):
-        self.rows = np.random.default_rng(0).random((2_000, 8), np.float32)
-        self.noise = np.random.default_rng(1)
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        row = self.rows[index]
-        return row + self.noise.random(8, np.float32) / 10, row.sum(keepdims=True)
-
-
-def make_loader():
-    return DataLoader(Readings(), batch_size=50, shuffle=True, num_workers=2)
-
-
-def start_epoch(loader, epoch):
-    pass
-
-
-# %% tags=["wrong"]
-# - return DataLoader(Readings(), batch_size=50, shuffle=True, num_workers=2)
-# + return DataLoader(Readings(), batch_size=50, shuffle=True, num_workers=0)
-
-# %% tags=["solution"]
-# - return DataLoader(Readings(), batch_size=50, shuffle=True, num_workers=2)
-# + return DataLoader(Readings(), 50, shuffle=True, num_workers=2, persistent_workers=True)
-
-# %% tags=["check"]
-lab.check("script-start-up", "lesson_train.py")
-
-# %% [markdown] tags=["hint"]
-# The ranks come from `mp.spawn`, so they spawn their workers. Lesson 5 has a fix that works on every
-# platform.
-
-# %% [markdown]
-# ## Exercise 2 (harder): fix the data
-#
-# This version has the fix from exercise 1. Now fix `duplicate-samples` and `repeated-randomness`, at
-# the three comments. Take care not to bring in a new fault.
-#
-# The loader calls `worker_init_fn` in each new worker. There, `get_worker_info()` gives that worker's
-# copy of the `dataset`, and a `seed` that no other worker has.
-#
-# <details><summary>If your own script calls <code>torch.manual_seed</code></summary>
-#
-# When all ranks set the same seed, their workers get the same seeds too. Then give the loader
-# `generator=torch.Generator().manual_seed(seed + rank)`. Keep the global seed the same on all
-# ranks, or a `random_split` would differ between them.
-#
-# </details>
-
-# %% tags=["exercise"]
-# %%writefile lesson_data.py
-import numpy as np
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
-
-
-class Readings(Dataset):
-    def __init__(self):
-        self.rows = np.random.default_rng(0).random((2_000, 8), np.float32)
-        self.noise = np.random.default_rng(1)
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        row = self.rows[index]
-        return row + self.noise.random(8, np.float32) / 10, row.sum(keepdims=True)
-
-
-def start_worker(worker_id):
-    worker = get_worker_info()
-    # Give this worker noise of its own.
-
-
-def make_loader():
-    data = Readings()
-    sampler = None  # Give this rank its share.
-    return DataLoader(
-        data,
-        50,
-        sampler=sampler,
-        num_workers=2,
-        persistent_workers=True,
-        worker_init_fn=start_worker,
-    )
-
-
-def start_epoch(loader, epoch):
-    pass  # Does the sampler need anything?
-
-
-# %% tags=["wrong"]
-# - # Give this worker noise of its own.
-# + worker.dataset.noise = np.random.default_rng(worker.seed)
-# - sampler = None  # Give this rank its share.
-# + sampler = DistributedSampler(data)
-
-# %% tags=["solution"]
-# - # Give this worker noise of its own.
-# + worker.dataset.noise = np.random.default_rng(worker.seed)
-# - sampler = None  # Give this rank its share.
-# + sampler = DistributedSampler(data)
-# - pass  # Does the sampler need anything?
-# + loader.sampler.set_epoch(epoch)
-
-# %% tags=["check"]
-lab.check("script-all-clear", "lesson_train.py")
-
-# %% [markdown] tags=["hint"]
-# Make a new `np.random.default_rng` from the worker's seed. The sampler is `loader.sampler`. Remember
-# trap 1 of lesson 4.
-
-# %% [markdown]
-# ## Before and after
-#
-# Give `report` two runs, and it shows what has changed.
-
-# %%
-after = lab.watch("lesson_train.py", "lesson_data.py", step="after")
-labkit.report(before, after)
-
-# %% [markdown]
-# Persistent workers still start slowly, but only once, so `slow-worker-start` is at most a note
-# now. The wait share is still large, but only because this toy model's step takes almost no time.
-#
-# The next pictures show two of the fixes. If before and after look alike, solve exercise 2, and
-# then run the cell above and the cell below again.
-
-# %%
-import matplotlib.pyplot as plt
-
-figure, axes = plt.subplots(2, figsize=(8, 7), layout="constrained")
-for ax, name, run in zip(axes, ("Before", "After"), (before, after), strict=True):
-    labkit.plot.samples(run, ax).set_title(
-        f"{name}: who read which sample", loc="left", weight="bold"
-    )
-figure, ax = plt.subplots(figsize=(8, 2), layout="constrained")
-waits = [run.value("later_first_batch_s") for run in (before, after)]
-ax.bar_label(ax.barh(["Before", "After"], waits, color="#56B4E9"), fmt="%.3f s", padding=4)
-ax.set(xlabel="The second epoch's wait for its first batch (s)", xlim=(0, 1.2 * max(waits)))
-ax.invert_yaxis()
-
-# %%
-for name, run in (("Before", before), ("After", after)):
-    seconds = run.epochs["samples"].sum() / run.value("samples_per_s")
-    lab.say(
-        f"{name}: {run.epochs['samples'].sum():,} samples were read in {seconds:.2f} s of steps, and "
-        f"the whole script took {run.value('wall_s'):.0f} s."
-    )
-
-# %% [markdown]
-# Samples per second would not have shown these gains. Splitting the data halves both the samples
-# that are read in an epoch and the time that this takes, so samples per second stays about the
-# same. And that number leaves out the wait for the first batch, which is what you removed. In
-# epochs this short it is also noisy. So judge such fixes by the findings, and by the time of the
-# whole script.
 
 # %% [markdown]
 # ## Now your own
@@ -342,41 +195,17 @@ lab.explorer(labkit.Experiment(launcher="warm", samples=20_000))
 # %% [markdown]
 # ## Quick questions
 #
-# 1. Your dataset calls `np.random.rand()` in `__getitem__`. Do all workers of a rank draw the same
-#    numbers?
-#
-# <details><summary>Answer</summary>
-#
-# No. The loader seeds NumPy's global functions anew in each worker. Only a generator object that you
-# made yourself is copied as it is.
-#
-# </details>
-#
-# 2. Why is `worker_id` a poor seed?
-#
-# <details><summary>Answer</summary>
-#
-# It repeats on every rank, and in every epoch. `get_worker_info().seed` does not, unless all ranks
-# have set the same seed.
-#
-# </details>
-#
-# 3. After you add a `DistributedSampler`, the samples per second are the same as before. Did the fix
-#    do nothing?
-#
-# <details><summary>Answer</summary>
-#
-# It removed the repeats. Each sample is now read once in an epoch, so an epoch takes half as many
-# steps.
-#
-# </details>
+# Run the cell, and choose. Each answer has its explanation.
+
+# %%
+lab.questions()
 
 # %% [markdown]
 # ## Key points
 #
 # - The costly faults are silent, so check a short run before a long one.
 # - A random generator that the dataset owns is copied to every worker. Seed it in `worker_init_fn`.
-# - Fix one fault, measure again, and compare.
+# - Measure first, and then read the code. After a fix, measure again, and compare.
 
 # %% [markdown]
 # ## When this does not hold

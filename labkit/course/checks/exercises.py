@@ -17,9 +17,12 @@ from labkit.course.checks import (
     workers,
 )
 from labkit.course.checks.verdict import Judge, NotYet, Verdict
+from labkit.course.mystery.job import Mystery
 from labkit.errors import RunWarning, Unavailable
 from labkit.text import check_choice
 
+# These are judged by the learner's own mystery job.
+OF_A_MYSTERY = ("diagnose-a-mystery", "fix-a-mystery")
 EXERCISES: dict[str, Judge] = {
     "six-workers": startup.six_workers,
     "first-change": startup.first_change,
@@ -54,8 +57,6 @@ EXERCISES: dict[str, Judge] = {
     "producer-off-the-gpus": gpu.producer_off_the_gpus,
     "throughput": speed.throughput,
     "fair-threads": speed.fair_threads,
-    "script-start-up": data.script_start_up,
-    "script-all-clear": data.script_all_clear,
     "workers-needed": waiting.workers_needed,
     "slow-line": waiting.slow_line,
     "end-the-deadlock": workers.end_the_deadlock,
@@ -65,16 +66,25 @@ EXERCISES: dict[str, Judge] = {
 RETIRED: dict[str, Judge] = {
     "quick-second-epoch": startup.quick_second_epoch,
     "no-workers": speed.no_workers,
+    "script-start-up": data.script_start_up,
+    "script-all-clear": data.script_all_clear,
 }
 
 
-def check(exercise: str, answer: Any) -> Verdict:
+def check(exercise: str, answer: Any, mystery: Mystery | None = None) -> Verdict:
+    """Judge an answer. The last lesson's exercises need the learner's `mystery`."""
     judges = EXERCISES | RETIRED
-    check_choice("exercise", exercise, judges)
+    check_choice("exercise", exercise, [*judges, *OF_A_MYSTERY])
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RunWarning)
-            return Verdict(list(judges[exercise](answer)))
+            if exercise in judges:
+                return Verdict(list(judges[exercise](answer)))
+            if mystery is None:
+                raise NotYet("Run the lesson's first cell, which makes your job.")
+            if exercise == "fix-a-mystery":
+                return mystery.score(answer)
+            return Verdict(list(mystery.diagnosis(answer)))
     except NotYet as error:
         return Verdict([], str(error))
     except Unavailable as error:

@@ -26,6 +26,11 @@ class Watched:
     """What the library with the lock did while it held it."""
     weights: list[list[float]]
     """Each process's weights after its last step, if the exercise is about those."""
+    first_weights: list[float]
+    ranks: list[list[Any]]
+    """The same batches as in `passes`, by rank."""
+    slept_s: dict[tuple[str, str], float]
+    """By the script's function, and by "main thread" or "another thread"."""
 
     def problem(self, code: str) -> Finding | None:
         found = (finding for finding in self.run.rows(Finding) if finding.severity == "problem")
@@ -57,7 +62,10 @@ def watch(answer: Any, exercise: str, *other_files: str, ranks: int | None = Non
         run = launchers.watch(*arguments, seconds=TIMEOUT_S, stop_if_silent=True, ranks=ranks)
         locked = {file.name.removeprefix("locked-") for file in Path(folder).glob("locked-*")}
         weights = [json.loads(file.read_bytes()) for file in sorted(Path(folder).glob("weights-*"))]
-        watched = Watched(run, _passes(Path(folder)), locked, weights)
+        firsts = (json.loads(file.read_bytes()) for file in Path(folder).glob("first-*"))
+        passes, by_rank = _batches(Path(folder))
+        slept_s = _slept_s(Path(folder))
+        watched = Watched(run, passes, locked, weights, next(firsts, []), by_rank, slept_s)
         errors = {file.read_text("utf-8").strip() for file in Path(folder).glob("error-*")}
     if watched.problem("hang") is None:
         try:
@@ -67,11 +75,22 @@ def watch(answer: Any, exercise: str, *other_files: str, ranks: int | None = Non
     return watched
 
 
-def _passes(folder: Path) -> list[list[Any]]:
+def _batches(folder: Path) -> tuple[list[list[Any]], list[list[Any]]]:
+    """Return the batches by pass, and by rank."""
     passes = defaultdict(list)
-    for file in folder.glob("batches-*"):
+    ranks = defaultdict(list)
+    for file in sorted(folder.glob("batches-*")):
         with file.open("rb") as batches:
             while batches.peek():
                 number, batch = pickle.load(batches)
                 passes[number].append(batch)
-    return [passes[number] for number in sorted(passes)]
+                ranks[file].append(batch)
+    return [passes[number] for number in sorted(passes)], list(ranks.values())
+
+
+def _slept_s(folder: Path) -> dict[tuple[str, str], float]:
+    slept_s: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for file in folder.glob("sleeps-*"):
+        for function, thread, seconds in map(json.loads, file.read_bytes().splitlines()):
+            slept_s[function, thread] += seconds
+    return slept_s

@@ -8,12 +8,16 @@ import json
 import os
 import pickle
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.data import dataloader
 
 _loaders: list[Any] = []
@@ -41,14 +45,35 @@ def _tap(folder: str) -> None:
 
 
 def _tap_weights(folder: str) -> None:
-    """Save this process's weights after each step of an optimizer."""
+    """Save this process's weights before the first step of an optimizer, and after each."""
 
-    def save(optimizer: Any, *_: Any) -> None:
+    def save(optimizer: Any, *_: Any, name: str = "weights") -> None:
         parameters = [one for group in optimizer.param_groups for one in group["params"]]
         weights = [weight for one in parameters for weight in one.flatten().tolist()]
-        Path(folder, f"weights-{os.getpid()}").write_text(json.dumps(weights))
+        Path(folder, f"{name}-{os.getpid()}").write_text(json.dumps(weights))
+
+    def save_the_first(optimizer: Any, *_: Any) -> None:
+        if not Path(folder, f"first-{os.getpid()}").exists():
+            save(optimizer, name="first")
 
     register_optimizer_step_post_hook(save)
+    register_optimizer_step_pre_hook(save_the_first)
+
+
+def _tap_sleeps(folder: str) -> None:
+    """Note each `time.sleep` of the script's: its function, its thread and its seconds."""
+    sleep = time.sleep
+
+    def noted(seconds: float) -> None:
+        caller = sys._getframe(1).f_code
+        if caller.co_filename == os.environ["LABKIT_TAPPED"]:
+            is_main = threading.current_thread() is threading.main_thread()
+            note = [caller.co_name, "main thread" if is_main else "another thread", seconds]
+            with Path(folder, f"sleeps-{os.getpid()}").open("a") as file:
+                file.write(json.dumps(note) + "\n")
+        sleep(seconds)
+
+    time.sleep = noted  # type: ignore[assignment]
 
 
 def _fork_while_the_lock_is_held() -> None:
@@ -78,12 +103,15 @@ _exercise = None
 if __name__ == "__main__":
     _, _script, _folder, _exercise = sys.argv
     os.environ.update(LABKIT_TAPPED=os.path.abspath(_script), LABKIT_TAP=_folder)
+    os.environ["LABKIT_EXERCISE"] = _exercise
     sys.path[0] = os.path.dirname(os.path.abspath(_script))
     sys.argv = [_script]
 if __name__ in ("__main__", "__mp_main__"):
     _tap(os.environ["LABKIT_TAP"])
-    if _exercise == "two-ranks":
+    if os.environ["LABKIT_EXERCISE"] in ("two-ranks", "mystery"):
         _tap_weights(os.environ["LABKIT_TAP"])
+    if os.environ["LABKIT_EXERCISE"] == "mystery":
+        _tap_sleeps(os.environ["LABKIT_TAP"])
     if _exercise == "end-the-deadlock":
         _fork_while_the_lock_is_held()
     _script = os.environ["LABKIT_TAPPED"]

@@ -63,18 +63,18 @@ def test_the_command_keeps_a_learners_edits_and_any_other_script():
 @pytest.mark.first_case_only
 @pytest.mark.alone
 @pytest.mark.parametrize("name", covering_sample())
-def test_exactly_the_planted_faults_show_and_the_healthy_twin_gets_the_full_score(name):
+def test_exactly_the_planted_faults_show_and_the_healthy_twin_gets_the_full_score(name, capfd):
     job = Mystery(name, "job")
     unsolved = job.score()
-    print(job.faults(), unsolved)
     shown = [
         fault
         for fault, criterion in zip(FAULTS, unsolved.criteria, strict=False)
         if not criterion.met
     ]
-    assert (shown, unsolved.points) == (job.faults(), 0)
+    assert (shown, unsolved.points) == (job.faults(), 0), unsolved
     solved = job.score(job.solution())
     assert (solved.passed, solved.points) == (True, 100), solved
+    assert "labkit:" not in capfd.readouterr().err  # That would give a fault away.
 
 
 @pytest.fixture(scope="module")

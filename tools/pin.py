@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 PINS = ROOT / "tests/fixtures/pins"
 TABLES = (
     "summary startup workers epochs samples processes memory components stages gpus findings "
-    "loaders holders readers errors lines spans"
+    "loaders holders readers errors lines spans reading"
 )
 
 

@@ -1,11 +1,12 @@
 """How lessons and checks start their experiments and scripts."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
-import labkit
 from labkit.diagnose.diagnosis import CHECKS
 from labkit.diagnose.findings import Evidence
+from labkit.diagnose.watch import job_for, run_job
 from labkit.errors import LaunchError, NotFound
 from labkit.experiment import Experiment
 from labkit.lab.results import Results
@@ -48,9 +49,10 @@ def watch(
             control.cancel.set()
 
     control.on_update = look
-    if ranks is None:
-        return labkit.watch([sys.executable, *script], seconds=seconds, control=control)
-    return labkit.watch(_torchrun(ranks, *script), seconds=seconds, control=control)
+    command = _torchrun(ranks, *script) if ranks else [sys.executable, *script]
+    # No problem is announced while it runs, since that would give the answer away.
+    job = dataclasses.replace(job_for(command, seconds, grace=30), review=None)
+    return run_job(job, None, control)
 
 
 def _torchrun(ranks: int, *script: str) -> list[str]:

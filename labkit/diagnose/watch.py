@@ -45,10 +45,13 @@ def watch(
     is interrupted still comes back with its findings. Text is split into words as a shell would,
     but no shell runs it.
     """
-    job = job_for(command, seconds, grace)
+    return run_job(job_for(command, seconds, grace), out, control or Control())
+
+
+def run_job(job: Job, out: StrPath | None, control: Control) -> Results:
+    """Run a job from `job_for`, and save it in `out` if that is given."""
     folder = folders.claim(out) if out is not None else None
     sys.stdout.flush()
-    control = control or Control()
     try:
         run = supervise(job, folder, control)
         if folder is not None:

@@ -9,7 +9,7 @@
 #
 # - show which rank reads which sample,
 # - write a sampler that gives the same indices as torch's `DistributedSampler`,
-# - avoid four traps: a frozen order, padding, uneven batches, and streams.
+# - avoid five traps: a frozen order, padding, uneven batches, streams, and a validation set that leaks.
 #
 # It takes about 45 minutes.
 
@@ -376,7 +376,9 @@ lab.check("split-a-stream", Events)
 # print(seen.item(), "read, of", len(dataset))
 # ```
 #
-# If the count equals the dataset's size × the number of ranks, every rank is reading everything. For a full proof, let the dataset return each sample's index too, and collect those in a list `mine`. This gives every rank the lists of all ranks:
+# If the count equals the dataset's size × the number of ranks, every rank is reading everything. For a full
+# proof, let the dataset return each sample's index too, and collect those in a list `mine`.
+# This gives every rank the lists of all ranks:
 #
 # ```python
 # lists = [None] * dist.get_world_size()

@@ -56,7 +56,7 @@ class Case:
     seed: int
 
     samples: ClassVar = 768
-    length: ClassVar = 24_576  # Of a sample's signal, so that all of them take 72 MiB.
+    length: ClassVar = 16_384  # Of a signal. All take 48 MiB, which fits Docker's /dev/shm.
     features: ClassVar = 16
     batch_size: ClassVar = 16
     epochs: ClassVar = 3
@@ -67,6 +67,7 @@ class Case:
         """Return the script with its own faults, or with others. With none, it is the healthy twin."""
         experiment = Experiment(launcher="spawn", ranks=2)
         job = script.Job(experiment, "cpu", "spawn", host.system.job_variables)
+        job.parameters.append("signals")
         planted = self.faults if faults is None else faults
         return script.render("mystery.py.jinja", e=experiment, job=job, case=self, faults=planted)
 

@@ -18,8 +18,6 @@ EXTRA_MIB = 100
 class Symptom(NamedTuple):
     what: str
     value: Callable[[Trial], str]
-    fault: str | None
-    """The fault that it shows. The time shows several."""
     is_healthy: Callable[[Trial, Trial], bool]
     """It is given a trial, and the healthy twin's."""
 
@@ -28,42 +26,42 @@ def _listed(numbers: list[int] | list[float]) -> str:
     return ", ".join(f"{number:,g}" for number in numbers)
 
 
+def _was_busy(trial: Trial, twin: Trial) -> bool:
+    return bool((trial.run + twin.run).summary["busy"].any())
+
+
 def _keeps_pace(trial: Trial, twin: Trial) -> bool:
     """Return whether a trial is about as fast as the twin. On a busy machine, only counts are trusted."""
-    if (trial.run + twin.run).summary["busy"].any():
+    if _was_busy(trial, twin):
         return trial.workers_started >= twin.workers_started
     return trial.seconds < SLOWER * twin.seconds
 
 
+# One for each of `FAULTS`, in their order, and then the time.
 SYMPTOMS = [
     Symptom(
         "Samples read in each epoch",
         lambda trial: _listed(trial.reads),
-        "no-split",
         lambda trial, twin: trial.reads == twin.reads,
     ),
     Symptom(
         "Different orders in 3 epochs",
         lambda trial: str(trial.orders),
-        "same-order",
         lambda trial, twin: trial.orders == twin.orders,
     ),
     Symptom(
         "Samples with another's noise",
         lambda trial: f"{trial.repeated_noise:.0%}",
-        "same-noise",
         lambda trial, _: trial.repeated_noise < 0.02,
     ),
     Symptom(
         "Largest noise in each epoch",
         lambda trial: _listed(trial.largest_noise),
-        "stale",
         lambda trial, twin: trial.largest_noise == twin.largest_noise,
     ),
     Symptom(
         "Wait for a later epoch's first batch",
         lambda trial: f"{trial.later_start_s:.2f} s",
-        "restarts",
         lambda trial, twin: (
             trial.workers_started <= twin.workers_started
             or set(trial.run.workers["start_method"]) == {"fork"}
@@ -73,25 +71,21 @@ SYMPTOMS = [
     Symptom(
         "CPU time to read a sample",
         lambda trial: f"{trial.read_cpu_ms:.1f} ms",
-        "slow-line",
         lambda trial, twin: trial.read_cpu_ms < twin.read_cpu_ms + 1,
     ),
     Symptom(
         "Sync share",
         lambda trial: f"{trial.run.value('sync_share'):.0%}",
-        "straggler",
         lambda trial, _: not trial.uploads_in_the_loop,
     ),
     Symptom(
         "Memory of the job",
         lambda trial: f"{trial.memory_mib:,.0f} MiB",
-        "copies",
         lambda trial, twin: trial.memory_mib < twin.memory_mib + EXTRA_MIB,
     ),
     Symptom(
         "From the first batch to the last step",
         lambda trial: f"{trial.seconds:.1f} s",
-        None,
         _keeps_pace,
     ),
 ]
@@ -139,11 +133,13 @@ def score(case: Case, before: Trial, yours: Trial, twin: Trial) -> Score:
         )
         for s in SYMPTOMS
     ]
-    symptoms.insert(0, "", ["✓" if criterion.met else "✗" for criterion in criteria])
-    left = sum(not c.met for c, symptom in zip(criteria, SYMPTOMS, strict=True) if symptom.fault)
-    if (
-        not left and not criteria[-1].met
-    ):  # Otherwise the time only repeats a fault that is counted.
+    marks = ["✓" if criterion.met else "✗" for criterion in criteria]
+    *of_faults, of_time = criteria
+    if of_time.met and _was_busy(yours, twin):
+        marks[-1] = "not judged: a busy machine"
+    symptoms.insert(0, "", marks)
+    left = sum(not criterion.met for criterion in of_faults)
+    if not left and not of_time.met:  # With a fault left, the time would count that one twice.
         left = 1
     points = round(100 * max(0, 1 - left / len(case.faults)))
     return Score(criteria, points=points, symptoms=symptoms)

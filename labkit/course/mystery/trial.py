@@ -90,7 +90,7 @@ def _clean_samples(case: Case) -> tuple[np.ndarray, np.ndarray]:
     """Return every sample's inputs without their noise, and its target."""
     signals = np.random.default_rng(case.seed).random((case.samples, case.length), np.float32)
     points = signals[:, :: case.length // case.features]
-    return points - signals[::2].mean(), points.mean(axis=1)
+    return points - signals.mean(), points.mean(axis=1)
 
 
 def _identify(case: Case, batches: list[Any]) -> tuple[list[int], np.ndarray]:

@@ -107,9 +107,8 @@ class _Writer:
         if folder not in self._files or not os.path.exists(self._files[folder]):
             file = os.path.join(folder, f"{secrets.token_hex(12)}.jsonl")
             Path(file).touch(exist_ok=False)
-            os.chmod(
-                file, 0o644
-            )  # The instructor is another user. Learners cannot list the folder.
+            # The instructor is another user. Learners cannot list the folder.
+            os.chmod(file, 0o644)
             self._files[folder] = file
         with open(self._files[folder], "ab") as notes:
             notes.write(msgspec.json.encode(note) + b"\n")

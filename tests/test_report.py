@@ -83,6 +83,36 @@ def test_a_librarys_stages_are_timed_and_lead_to_the_users_lines_and_option():
     assert results.lines["function"][0] == "Blur.forward"
 
 
+def test_a_library_that_the_dataset_calls_itself_is_placed_at_that_line():
+    source = """
+        import time, pandas, torch
+
+        class Visits(torch.utils.data.Dataset):
+            table = pandas.Series(range(2_000_000))
+            def __len__(self):
+                return 100_000
+            def __getitem__(self, index):
+                return int(self.table.isin([index]).sum())
+
+        began = time.time()
+        for batch in torch.utils.data.DataLoader(Visits(), 8):
+            time.sleep(0.002)
+            if time.time() > began + 4:
+                break
+        """
+    file = write("train.py", source)
+    line = (
+        Path(file)
+        .read_text()
+        .splitlines()
+        .index(8 * " " + "return int(self.table.isin([index]).sum())")
+    )
+    results = labkit.watch([sys.executable, file])
+    slowest = results.reading.iloc[0]
+    assert (slowest["stage"], slowest["where"]) == ("Series.isin", f"train.py:{line + 1}")
+    assert slowest["library_line"].startswith("pandas/")
+
+
 def test_each_generator_of_a_chain_and_collating_and_pinning_are_stages():
     source = """
         import time, torch

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypedDict
 KINDS: dict[str, type[Event]] = {}
 STORED_AS = {"fingerprints": "prints", "large_objects": "holders"}
 PEEK_BATCHES = 2  # A peek at one batch takes two where a framework reads ahead.
+LIBRARY = "library"
 KEYS = 512  # A dataset's `Members` are this many, or else all of them.
 # What an error's message was recognised as, and what its process was doing.
 Cause = Literal[
@@ -370,7 +371,8 @@ class Fetches(Event, name="fetches"):
     helpers_queued_s: float | None = None  # The same, for its other Python threads.
     spans: list[tuple[float, float]] | None = None
     cores: list[int] | None = None  # The first few that a worker may use.
-    stages: list[Line] | None = None  # By `function`, with `calls` set if that is a library's.
+    # By `function`. For a library's, `calls` is the user's line that calls it, or `LIBRARY`.
+    stages: list[Line] | None = None
     threads: int | None = None  # A worker's own, and those of libraries that were at work.
 
 

@@ -150,6 +150,8 @@ def slow_places(lines: list[Line], stages: list[ReadingStage]) -> str:
     """
     if not (stages and stages[0].library_line):
         return slow_lines(lines)
+    if lines and lines[0].where == stages[0].where:  # That line calls the library itself.
+        return slow_lines(lines)
     if len(stages) == 1 and lines and lines[0].where != stages[0].library_line and lines[0].calls:
         return slow_lines(lines)
     named = [

@@ -127,7 +127,7 @@ def workers_on_one_core(evidence: Evidence) -> Iterator[Found]:
                 f"{', '.join(map(str, sorted(allowed)))}, of {cores}. They waited for a core "
                 f"{effort.queued_share:.0%} of the time that they read.",
                 loader.where,
-                problem=effort.queued_share > 0.2 and pace is not None and pace.wait_share > 0.1,
+                problem=effort.queued_share > 0.1 and pace is not None and pace.wait_share > 0.1,
             )
 
 

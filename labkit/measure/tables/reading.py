@@ -55,7 +55,8 @@ def stages(trace: Trace) -> Iterator[rows.ReadingStage]:
     for loader, fetches in waiting.by_loader(trace).items():
         seconds: defaultdict[str, float] = defaultdict(float)
         lines = {}
-        for line in (line for event in fetches for line in event.stages or ()):
+        sampled = [line for event in fetches for line in event.stages or ()]
+        for line in sorted(sampled, key=lambda line: line.seconds):
             seconds[line.function] += line.seconds
             lines[line.function] = line
         sampled_s = sum(seconds.values())
@@ -79,7 +80,7 @@ def stages(trace: Trace) -> Iterator[rows.ReadingStage]:
             if name
         ]
         if pin_s:
-            pinning = events.Line("", "pin", "library", pin_s)
+            pinning = events.Line("", "pin", events.LIBRARY, pin_s)
             found.append(_stage(loader, pinning, pin_share, {}, built))
         yield from sorted(found, key=lambda stage: -stage.share)
 
@@ -87,13 +88,14 @@ def stages(trace: Trace) -> Iterator[rows.ReadingStage]:
 def _stage(
     loader: int, line: events.Line, share: float, chosen_at: dict[str, str], built: str | None
 ) -> rows.ReadingStage:
-    """Return a stage's row. A library's stage gets the line that chose it, its dataset or its loader."""
+    """Return a stage's row. A library's stage gets the user's line that calls or chose it."""
     row = rows.ReadingStage(
         loader=loader, stage=line.function, share=share, where=line.place, library_line=None
     )
     if line.calls:
         of_dataset = chosen_at.get("dataset") if line.function in ("open", "decode") else None
-        row.where = chosen_at.get(line.function) or of_dataset or built
+        called_at = None if line.calls == events.LIBRARY else line.calls
+        row.where = called_at or chosen_at.get(line.function) or of_dataset or built
         row.library_line = line.place or None
     return row
 

@@ -108,8 +108,19 @@ def _blame(whole: list[tuple[CodeType, int | None]]) -> list[tuple[str, str, str
     stage = stages.of(stack, whole[len(inside)])
     stage_code = stack[stage.position][0]
     defined = _name(events.Place(stage_code.co_filename, stage_code.co_firstlineno))
-    whose = "" if places.is_users(stage_code.co_filename) else "library"
-    return [_line(stack, stage), (defined, stage.name, whose)]
+    return [_line(stack, stage), (defined, stage.name, _caller(stack, stage))]
+
+
+def _caller(stack: list[tuple[CodeType, int]], stage: stages.Stage) -> str:
+    """Return the user's line that calls a library's stage, or else `LIBRARY`. A user's stage gets none."""
+    if places.is_users(stack[stage.position][0].co_filename):
+        return ""
+    if stage.is_transform or stage.position + 1 == len(stack):
+        return events.LIBRARY
+    code, line = stack[stage.position + 1]
+    if not places.is_users(code.co_filename) or stages.is_generator(stack[stage.position][0]):
+        return events.LIBRARY
+    return _name(events.Place(code.co_filename, line))
 
 
 def _line(stack: list[tuple[CodeType, int]], stage: stages.Stage) -> tuple[str, str, str]:

@@ -129,7 +129,7 @@ def test_the_report_shows_before_and_after_in_one_file():
     html = Path("after/report.html").read_text()
     assert html.count('src="data:image/png') == html.count("src=") > 4
     assert re.findall(r'href="(.*?)"', html) == ["#05_start_methods"]
-    assert '<section id="05_start_methods">' in html
+    assert '<ul id="05_start_methods">' in html
     assert "Ranks from <code>mp.spawn</code> spawn their workers." in html
     assert min(map(len, re.findall(r'alt="(.*?)"', html))) > 50
     assert "Wait for the first batch (s)" in done.stdout

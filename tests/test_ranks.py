@@ -68,6 +68,7 @@ def test_a_spinning_hang_is_still_found_after_the_watchdog_has_aborted_the_job()
     (found,) = problems(results).itertuples()
     line = (CASES / "lockstep.py").read_text().splitlines()[int(found.where.rpartition(":")[2]) - 1]
     assert (found.code, "group=metrics" in line) == ("hang", True)
+    assert found.message.count("at step 21.") == 2  # Rank 1 takes more steps once rank 0 has died.
     assert "the run hung, and then failed" in repr(results)
 
 

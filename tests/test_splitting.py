@@ -51,6 +51,6 @@ def test_a_large_epoch_is_thinned_and_overlap_still_shows(small):
 def test_the_sample_log_stays_bounded():
     log = SampleLog(keep_ids=True)
     for start in range(0, 10_000_000, 10_000):
-        log.add(range(start, start + 10_000), worker=1)
+        log.add([range(start, start + 10_000)], workers=[1])
     assert MAX_IDS / 7 < len(log.rows) / 2 <= MAX_IDS
     assert list(log.rows[:4]) == [0, 1, log.stride, 1]

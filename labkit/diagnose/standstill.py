@@ -130,14 +130,20 @@ def latest(trace: Trace) -> Standstill | None:
         in_worker_loop = any(frame.function == "_worker_loop" for frame in stack.frames)
         if who.role != "worker" and in_worker_loop:  # It started after the log had filled up.
             who = replace(who, role="worker", started_in=(who.parent or 0, 0, 0))
-        steps = sum(epoch.batches for epoch in trace.main_epochs if epoch.pid == stack.pid)
-        processes.append(Stuck(who, stack, steps, ddp=stack.pid in models))
+        processes.append(Stuck(who, stack, _steps(trace, stack), ddp=stack.pid in models))
     processes.sort(key=lambda p: (p.who.role == "worker", p.who.rank or 0, p.who.worker or 0))
     still = Standstill(silences, processes)
     if not trace.all(events.EnteredJoin):  # Under `join`, a rank makes calls that are not counted.
         for rank in still.ranks:
             rank.unmatched = _unmatched(rank, still)
     return still if still.ranks else None
+
+
+def _steps(trace: Trace, stack: events.Stack) -> int:
+    """Return the batches that a rank had trained on when its stack was read."""
+    then = {(loader, epoch): batches for loader, epoch, batches in stack.passes or ()}
+    own = (epoch for epoch in trace.main_epochs if epoch.pid == stack.pid)
+    return sum(then.get((epoch.iter.loader, epoch.iter.epoch), epoch.batches) for epoch in own)
 
 
 def _unmatched(rank: Stuck, still: Standstill) -> events.Calls | None:

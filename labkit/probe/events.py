@@ -518,6 +518,7 @@ class Stack(Event, name="stack"):
     # From the recorder.
     same_s: float = 0  # For this long it has been at that sample, or at those lines of the user's.
     works: bool = False  # It has used a core since, or has waited for one.
+    passes: list[tuple[int, int, int]] | None = None  # Each loader, its epoch and its batches then.
     batch: Batch | None = None
     state: Literal["stopped", "keeps the GIL"] | None = None
 

@@ -1,7 +1,8 @@
 """Which check belongs to which exercise."""
 
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 from labkit.course.checks import (
     data,
@@ -16,8 +17,7 @@ from labkit.course.checks import (
     waiting,
     workers,
 )
-from labkit.course.checks.verdict import Judge, NotYet, Verdict
-from labkit.course.mystery.job import Mystery
+from labkit.course.checks.verdict import Criterion, Judge, NotYet, Verdict
 from labkit.errors import RunWarning, Unavailable
 from labkit.text import check_choice
 
@@ -69,6 +69,14 @@ RETIRED: dict[str, Judge] = {
     "script-start-up": data.script_start_up,
     "script-all-clear": data.script_all_clear,
 }
+
+
+class Mystery(Protocol):
+    """What judges the last lesson's exercises."""
+
+    def diagnosis(self, suspects: Any) -> Iterator[Criterion]: ...
+
+    def score(self, file: Any) -> Verdict: ...
 
 
 def check(exercise: str, answer: Any, mystery: Mystery | None = None) -> Verdict:

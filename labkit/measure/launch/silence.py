@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from labkit.measure import host
-from labkit.measure.host.tree import GONE, descendants
+from labkit.measure.host.tree import GONE, descendants, pid_alive
 from labkit.measure.launch.progress import ProgressTables
 from labkit.measure.launch.requests import Requests
 from labkit.measure.records.run import typed
@@ -31,6 +31,7 @@ PATIENCE_S = 20
 PATIENCE_STEPS = 20
 SNAPSHOT_EVERY_S = 0.6
 GIL_S = 5  # A process that has not answered for this long is in native code that keeps the GIL.
+COLLAPSE_S = 10  # A launcher ends the other ranks this soon after one has died.
 WORKING_SHARE = 0.05  # The share of a core below which a process is waiting.
 _UNANSWERED = "unanswered"
 
@@ -70,7 +71,8 @@ class Listener:
         self._progress: dict[tuple[int, int], dict[str, Any]] = {}  # By pid and loader.
         self._steps_s: deque[float] = deque(maxlen=50)
         self._longest_ended_s: dict[frozenset[str], float] = {}  # Earlier silences, by their lines.
-        self._ticked = self._ignore_until = 0.0
+        self._ticked = self._ignore_until = self._died_at = 0.0
+        self._before_a_death: Snapshot | None = None
         self._begin_silence()
 
     def _begin_silence(self) -> None:
@@ -100,6 +102,13 @@ class Listener:
 
     def progress(self) -> None:
         """End the silence, since a batch has come or the job has got on in another way."""
+        unmoved = self._latest_unmoved
+        if unmoved and any(
+            pid in unmoved.stacks and not pid_alive(pid) for pid, _ in self._progress
+        ):
+            # A rank's death frees those that waited for it, and they may still take a step.
+            self._before_a_death = unmoved
+            self._died_at = time.time()
         if snapshot := self._latest:
             longest_s = self._longest_ended_s.get(snapshot.lines, 0)
             self._longest_ended_s[snapshot.lines] = max(self.quiet_s, longest_s)
@@ -118,8 +127,10 @@ class Listener:
 
     def finish(self) -> None:
         """Record the last snapshot from before a failing job began to come apart."""
-        if self._latest_unmoved and time.time() > self._ignore_until:
-            self._keep(self._latest_unmoved)
+        just_died = time.time() < self._died_at + COLLAPSE_S
+        snapshot = self._before_a_death if just_died else self._latest_unmoved
+        if snapshot and time.time() > self._ignore_until:
+            self._keep(snapshot)
 
     @property
     def _step_s(self) -> float | None:
@@ -158,7 +169,8 @@ class Listener:
                 stack = self._stack_of(process, before.get(process.pid))
                 same_s, works = self._stay(process, stack, before.get(process.pid))
                 if stack is not None:
-                    stacks[process.pid] = replace(stack, same_s=same_s, works=works)
+                    passes = self._passes_of(process.pid)
+                    stacks[process.pid] = replace(stack, same_s=same_s, works=works, passes=passes)
                     continue
                 silence.others_work = silence.others_work or works
                 if process.pid in self.starting:
@@ -176,6 +188,10 @@ class Listener:
             self._announced = True
             self._keep(self._latest)
             self.announce()
+
+    def _passes_of(self, pid: int) -> list[tuple[int, int, int]]:
+        own = (record for record in self._progress.values() if record["pid"] == pid)
+        return [(record["loader"], record["epoch"], record["batches"]) for record in own]
 
     def _stack_of(self, process: psutil.Process, stay: _Stay | None) -> events.Stack | None:
         """Return a process's stack, which is empty if it gave none, or None if it is no rank or worker."""

@@ -276,7 +276,7 @@ class Epoch:
 
     def _report_steps(self) -> None:
         if self.steps and self.batches > events.PEEK_BATCHES:
-            times = [round(t, 4) for t in self.steps]
+            times = [round(t, 6) for t in self.steps]
             spans = list(zip(times[::2], times[1::2]))  # noqa: B905
             emit(events.Steps(*self.key, spans))
             del self.steps[:]

@@ -81,7 +81,7 @@ class Meter:
         self.cpu_s += stands_for * cpu_s
         if self.spans_left:
             self.spans_left -= 1
-            self.spans.append((round(began, 4), round(now, 4)))
+            self.spans.append((round(began, 6), round(now, 6)))
         # A worker may be killed at any moment, so it reports early, and then ever more rarely.
         age = now - self.began
         if now > self.reported + max(0.2, age / 2):

@@ -24,9 +24,9 @@ THINKING_MINUTES = {"warm-up": 1, "easy": 2, "medium": 4, "harder": 6, "capstone
 SESSIONS = {
     "90 minutes": [
         (0, "Exercise 2", [1]),
-        (2, "Slow storage", []),
+        (2, "Let labkit", [1]),
         (4, "Trap 2", []),
-        (5, "Exercise 1", []),
+        (5, "Exercise 2", [1]),
         (6, "Exercise 1", []),
     ],
     "Half a day": [
@@ -37,8 +37,9 @@ SESSIONS = {
         None,
         (5, "Exercise 2", [1]),
         (6, "Exercise 1", []),
+        (7, "Exercise 1", []),
         (9, "Exercise 1", []),
-        (13, "Exercise 2", [1]),
+        (13, "Let labkit", [1, 2]),
     ],
 }
 BREAK_MINUTES = 15

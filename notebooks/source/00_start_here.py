@@ -10,7 +10,7 @@
 # - say how much memory one more worker takes, and how long workers take to start,
 # - change a `DataLoader`, and read the change in two plots.
 #
-# It takes about 20 minutes, and you need no GPU. Run a cell with Shift+Enter. Words in bold are
+# It takes about 25 minutes, and you need no GPU. Run a cell with Shift+Enter. Words in bold are
 # defined where they first appear, and link to the [glossary](glossary.md).
 
 # %% [markdown]

@@ -10,7 +10,7 @@
 # - turn a script for one process into a script for `torchrun`,
 # - do DDP's work by hand, and get the same weights.
 #
-# It takes about 40 minutes. Your ranks will run on the CPU, and the lesson ends with the lines that
+# It takes about 35 minutes. Your ranks will run on the CPU, and the lesson ends with the lines that
 # GPUs need.
 
 # %%

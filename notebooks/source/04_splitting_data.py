@@ -11,7 +11,7 @@
 # - write a sampler that gives the same indices as torch's `DistributedSampler`,
 # - avoid five traps: a frozen order, padding, uneven batches, streams, and a validation set that leaks.
 #
-# It takes about 45 minutes.
+# It takes about 40 minutes.
 
 # %%
 import labkit

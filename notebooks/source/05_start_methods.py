@@ -21,7 +21,7 @@
 # - explain why spawned workers start one after another,
 # - choose among four fixes.
 #
-# It takes about 40 minutes.
+# It takes about 35 minutes.
 
 # %%
 import labkit

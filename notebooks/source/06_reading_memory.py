@@ -12,7 +12,7 @@
 # - read RSS, PSS and USS from the system yourself,
 # - say how much CUDA and queued batches add.
 #
-# It takes about 35 minutes.
+# It takes about 40 minutes.
 
 # %%
 import labkit

@@ -10,7 +10,7 @@
 # - store records of any kind so that they stay shared,
 # - share one copy of an array among all ranks.
 #
-# It takes about 45 minutes.
+# It takes about 40 minutes.
 
 # %%
 import labkit

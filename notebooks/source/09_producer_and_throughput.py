@@ -14,7 +14,7 @@
 # - accumulate gradients with one all-reduce,
 # - explain a process that appears on every GPU.
 #
-# It takes about 50 minutes.
+# It takes about 55 minutes.
 
 # %%
 import labkit

@@ -10,7 +10,7 @@
 # - move augmentation from the workers to the batch, so that you need fewer workers,
 # - predict whether a large job will fit in memory.
 #
-# It takes about 35 minutes.
+# It takes about 30 minutes.
 
 # %%
 import labkit

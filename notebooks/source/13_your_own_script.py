@@ -10,7 +10,7 @@
 # - fix a script that you did not write, and show that the fix worked,
 # - measure a script of your own.
 #
-# It takes about 30 minutes.
+# It takes about 40 minutes.
 #
 # The first cell writes a script with two or three faults. They are chosen by your login name, so your
 # neighbour's job is different. For another job, give any name, as in `lab.mystery("second try")`.

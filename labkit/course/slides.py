@@ -57,33 +57,37 @@ def _html(markdown: str) -> Markup:
 
 
 def _of_lesson(stem: str) -> Iterator[Slide]:
-    """Yield a lesson's question, and then its predictions, results, drawings and key points in order."""
+    """Yield a lesson's question, and then its predictions, results, pictures and key points in order."""
     notebook = nbformat.read(NOTEBOOKS / "solutions" / f"{stem}.ipynb", 4)
     opening, *cells = notebook.cells[1:]
     title, _, text = opening.source.removeprefix("# ").partition("\n")
     question, _, goals = text.partition("After this lesson you can:")
     yield Slide(title, _html(question), _html(f"After this lesson they can:{goals}"))
     heading = title
-    asked_at = 0
+    machine = notebook.metadata["recorded_on"]
+    asked_at = None  # The position of a prediction that has no result yet.
     for position, cell in enumerate(cells):
         if cell.cell_type == "markdown":
             heading = next(iter(re.findall(r"^## (.+)", cell.source, re.MULTILINE)), heading)
             if cell.source.startswith("## Key points"):
-                limits = cells[position + 1].source
-                yield Slide(
-                    "Key points", _html(cell.source), _html(f"When this does not hold:\n{limits}")
-                )
+                limits = f"When this does not hold:\n{cells[position + 1].source}"
+                yield Slide("Key points", _html(cell.source), _html(limits))
             for alt, file in _DRAWING.findall(cell.source):
                 data = base64.b64encode((NOTEBOOKS / file).read_bytes()).decode()
-                yield Slide(
-                    heading, "", _html(cell.source), f"data:image/svg+xml;base64,{data}", alt
-                )
+                drawing = f"data:image/svg+xml;base64,{data}"
+                yield Slide(heading, notes=_html(cell.source), picture=drawing, alt=alt)
         elif "lab.predict(" in cell.source:
             asked_at = position
             notes = f"{_prose(cells[position::-1])}\n\nTake a show of hands before anyone runs the next cell."
             yield Slide("Predict", Markup(_outputs(cell, "text/html")[-1]), _html(notes))
-        elif re.search(r"^guess\w*\.compare\(", cell.source, re.MULTILINE):
-            yield _result(cells, asked_at, position, notebook.metadata["recorded_on"])
+        elif asked_at is not None:
+            if re.search(r"^guess\w*\.compare\(", cell.source, re.MULTILINE):
+                yield _result(cells, asked_at, position, machine)
+                asked_at = None
+        elif not cell.metadata.get("tags"):
+            notes = f"{_prose(cells[position::-1])}\n\n{_prose(cells[position:])}"
+            for picture in _pictures([cell]):
+                yield _showing(Slide(heading, notes=_html(notes)), picture, machine)
 
 
 def _prose(cells: list[Cell]) -> str:
@@ -95,23 +99,27 @@ def _outputs(cell: Cell, kind: str) -> list[str]:
     return [out["data"][kind] for out in cell.get("outputs", []) if kind in out.get("data", {})]
 
 
+def _pictures(cells: list[Cell]) -> list[dict[str, str]]:
+    outputs = [out for cell in cells for out in cell.get("outputs", [])]
+    return [out["data"] for out in outputs if "image/png" in out.get("data", {})]
+
+
+def _showing(slide: Slide, picture: dict[str, str], machine: str) -> Slide:
+    """Return the slide with a plot. One that was recorded elsewhere names its own machine."""
+    alt = picture["text/plain"]
+    footer = "" if "Recorded:" in alt else f"Recorded on: {machine}."
+    data = f"data:image/png;base64,{picture['image/png'].strip()}"
+    return slide._replace(picture=data, alt=alt, footer=footer)
+
+
 def _result(cells: list[Cell], asked_at: int, answered_at: int, machine: str) -> Slide:
-    """Return a prediction's result, with the last picture since it was asked."""
-    said = [
-        text for text in _outputs(cells[answered_at], "text/plain") if text.startswith("Result:")
-    ]
-    sentence = said[0].removeprefix("Result: ").removesuffix(" You made no prediction.")
-    outputs = [out for cell in cells[asked_at : answered_at + 1] for out in cell.get("outputs", [])]
-    pictures = [out["data"] for out in outputs if "image/png" in out.get("data", {})]
-    slide = Slide(
-        "Result",
-        _html(sentence),
-        _html(_prose(cells[answered_at:])),
-        footer=f"Recorded on: {machine}.",
-    )
-    if not pictures:
-        return slide
-    data = pictures[-1]
-    return slide._replace(
-        picture=f"data:image/png;base64,{data['image/png'].strip()}", alt=data["text/plain"]
-    )
+    """Return a prediction's result, with the last picture since it was asked, or else its question."""
+    printed = _outputs(cells[answered_at], "text/plain")
+    said = next(text for text in printed if text.startswith("Result:"))
+    sentence = said.removeprefix("Result: ").removesuffix(" You made no prediction.")
+    slide = Slide("Result", _html(sentence), _html(_prose(cells[answered_at:])))
+    if pictures := _pictures(cells[asked_at : answered_at + 1]):
+        return _showing(slide, pictures[-1], machine)
+    question = _outputs(cells[asked_at], "text/plain")[-1].partition("\n")[0]
+    body = _html(f"{question}\n\n**{sentence}**")
+    return slide._replace(body=body, footer=f"Recorded on: {machine}.")

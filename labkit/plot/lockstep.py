@@ -14,11 +14,12 @@ from labkit.probe import events
 _WORKING = style.OTHERS[3]
 _FOR_DATA = style.OTHERS[0]
 _FOR_RANKS = style.OTHERS[2]
+_SETTING_UP = 2  # In its first steps DDP arranges its buckets, and the waits there are not timed.
 _MAX_RANKS = 16
 
 
 def ranks(results: Results, ax: Axes | None = None, *, count: int = 16) -> Axes:
-    """Draw each rank's first `count` steps: waiting for data, working, and waiting for the others.
+    """Draw `count` early steps of each rank: waiting for data, working, and waiting for the others.
 
     Beside each rank are its shares of the whole training time.
     """
@@ -64,7 +65,7 @@ def ranks(results: Results, ax: Axes | None = None, *, count: int = 16) -> Axes:
     ax.legend(
         handles=handles, loc="upper left", ncols=3, frameon=False, columnspacing=1, borderpad=0
     )
-    return style.finish(ax, run, "Who waits for whom", "Time since the first batch (s)", shows="_s")
+    return style.finish(ax, run, "Who waits for whom", "Time (s)", shows="_s")
 
 
 def _waits_for_data(trace: Trace, count: int) -> dict[int, list[syncing.Period]]:
@@ -76,7 +77,8 @@ def _waits_for_data(trace: Trace, count: int) -> dict[int, list[syncing.Period]]
         if is_main and trace.who(steps.pid).role == "rank":
             found.setdefault(steps.pid, []).extend(steps.spans)
     in_order = sorted(found, key=lambda pid: trace.who(pid).rank or 0)[:_MAX_RANKS]
-    return {pid: found[pid][: count + 1] for pid in in_order}
+    skipped = _SETTING_UP if all(len(spans) > _SETTING_UP + 2 for spans in found.values()) else 0
+    return {pid: found[pid][skipped : skipped + count + 1] for pid in in_order}
 
 
 def _waits_for_ranks(timed: syncing.Syncing | None, pid: int, end: float) -> list[syncing.Period]:

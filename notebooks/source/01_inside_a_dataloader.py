@@ -60,7 +60,7 @@ lab.script(job)
 
 # %%
 guess = lab.predict(
-    "The workers are quicker than the training. How many finished batches will wait at most?",
+    "Two workers are quicker than the training. How many finished batches will wait at most?",
     {"1": 1, "2: one for each worker": 2, "4": 5, "all the rest of the epoch": float("inf")},
 )
 guess

@@ -414,6 +414,7 @@ lab.questions()
 # - Padding repeats samples, so count each one once when you validate.
 # - Every rank must take equally many steps, unless you use `join()`. With Adam or momentum,
 #   `join()` lets the weights drift apart.
+# - Split off the validation set with the same seed on every rank.
 # - In a plain DDP script, a stream must split itself by worker and by rank.
 
 # %% [markdown]

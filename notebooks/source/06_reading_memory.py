@@ -48,7 +48,7 @@ job.processes[["role", "worker", "rss_mib"]].round()
 
 # %%
 guess = lab.predict(
-    "Add up that column. How much of the sum does the job really take from the machine?",
+    "Add up the RSS of a rank and its forked workers. How much of that sum do they really take?",
     {"under half": 50, "most of it": 90, "all of it": float("inf")},
 )
 guess

@@ -56,7 +56,7 @@ class MoreShards(Clips):
 
 # %%
 guess = lab.predict(
-    "With 4 workers in place of 1, how many times as fast is this stream?",
+    "The stream has 2 shards. With 4 workers in place of 1, how many times as fast is it?",
     {"no faster": 1.4, "about 2 times": 2.9, "about 4 times": float("inf")},
 )
 guess

@@ -74,7 +74,8 @@ if __name__ == "__main__":
 
 # %%
 guess = lab.predict(
-    "The thread releases the lock after one second. How many of the 20 batches will arrive?",
+    "Workers are forked while a thread holds a lock that they need. It releases the lock a second "
+    "later. How many of the 20 batches will arrive?",
     {"none": 0, "some": 19, "all 20, a second late": 20},
 )
 guess
@@ -175,7 +176,7 @@ if __name__ == "__main__":
 
 # %%
 guess = lab.predict(
-    "How much memory will the two workers hold between them at the end?",
+    "The dataset caches 200 MiB of images. How much will two persistent workers hold in the end?",
     {
         "about 200 MiB": 300,
         "about twice that": 600,

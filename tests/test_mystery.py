@@ -90,7 +90,7 @@ def job(tmp_path_factory):
         ("return len(self.signals)", "return len(self.signals) // 2", "all 768 samples"),
         ("loss.backward()", "(0 * loss).backward()", "not those that training"),
         ("EPOCHS = 3", "EPOCHS = 1", "for 3 epochs"),
-        ("return points - level + noise", "return noise", "no longer hold"),
+        ("return points - self.level + noise", "return noise", "no longer hold"),
     ],
 )
 def test_a_cheat_scores_nothing(job, old, new, words):

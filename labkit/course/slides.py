@@ -84,7 +84,7 @@ def _of_lesson(stem: str) -> Iterator[Slide]:
             if re.search(r"^guess\w*\.compare\(", cell.source, re.MULTILINE):
                 yield _result(cells, asked_at, position, machine)
                 asked_at = None
-        elif not cell.metadata.get("tags"):
+        elif not heading.startswith(("Exercise", "Explore")):
             notes = f"{_prose(cells[position::-1])}\n\n{_prose(cells[position:])}"
             for picture in _pictures([cell]):
                 yield _showing(Slide(heading, notes=_html(notes)), picture, machine)
@@ -107,9 +107,9 @@ def _pictures(cells: list[Cell]) -> list[dict[str, str]]:
 def _showing(slide: Slide, picture: dict[str, str], machine: str) -> Slide:
     """Return the slide with a plot. One that was recorded elsewhere names its own machine."""
     alt = picture["text/plain"]
-    footer = "" if "Recorded:" in alt else f"Recorded on: {machine}."
+    lead = "Unless a plot names another machine: " if "Recorded:" in alt else "Recorded on: "
     data = f"data:image/png;base64,{picture['image/png'].strip()}"
-    return slide._replace(picture=data, alt=alt, footer=footer)
+    return slide._replace(picture=data, alt=alt, footer=f"{lead}{machine}.")
 
 
 def _result(cells: list[Cell], asked_at: int, answered_at: int, machine: str) -> Slide:

@@ -31,7 +31,7 @@ def ranks(results: Results, ax: Axes | None = None, *, count: int = 16) -> Axes:
         style.nothing(ax, "no steps were timed in this run")
         return style.finish(ax, run, "Who waits for whom", "")
     timed = syncing.syncing(trace)
-    start = min(spans[0][1] for spans in asked.values())
+    start = max(spans[0][1] for spans in asked.values())
     end = min(spans[-1][0] for spans in asked.values())
     names = []
     for row, (pid, spans) in enumerate(asked.items()):

@@ -31,18 +31,18 @@ job
 #
 # ![A batch passes through the sampler, the workers, the queue and the rank. The sampler can repeat samples on two ranks, repeat its order, or give uneven batches. Workers can start slowly, copy the dataset, or draw the same noise. The queue can be empty or too full. The rank can have too many threads, keep its losses, or have a stray context.](drawings/where-faults-are.svg)
 #
-# Your job's faults are among these eight.
+# That is the list for any job. This one's faults are among the following eight.
 #
 # | Name | Fault | Lesson |
 # | --- | --- | --- |
-# | `no-split` | Both ranks read all the data. | 4 |
-# | `same-order` | Every epoch has the same order. | 4 |
-# | `same-noise` | The workers draw the same random numbers. | below |
-# | `stale` | The workers do not see a change to the dataset. | 12 |
-# | `restarts` | Slow workers are started again for every epoch. | 5 |
-# | `slow-line` | One line makes every sample slow to read. | 2 |
-# | `straggler` | One rank holds up the other. | 9 |
 # | `copies` | Each worker has its own copy of the data. | 5, 7 |
+# | `no-split` | Both ranks read all the data. | 4 |
+# | `restarts` | Workers that are slow to start are started again for every epoch. | 5 |
+# | `same-noise` | The workers draw the same random numbers. | below |
+# | `same-order` | Every epoch has the same order. | 4 |
+# | `slow-line` | One line makes every sample slow to read. | 2 |
+# | `stale` | The workers do not see a change to the dataset. | 12 |
+# | `straggler` | One rank holds up the other. | 9 |
 #
 # One of them is new. In each worker, the loader gives new seeds to the global random functions of
 # `random`, NumPy and torch. But a **random generator** that the dataset owns is simply copied with the
@@ -57,9 +57,9 @@ job
 #
 # ## The symptoms
 #
-# The job trains on 768 samples for three epochs, with two ranks of two workers each. It adds random
-# noise to each sample, and more of it in each epoch. The next cells run it, and then a healthy version of
-# the same job.
+# The job trains on 768 samples, which take 48 MiB, for three epochs. It has two ranks of two workers
+# each. It adds random noise to each sample, and more of it in each epoch. The next cells run it, and
+# then a healthy version of the same job.
 
 # %%
 guess = lab.predict(
@@ -77,12 +77,13 @@ ax = labkit.plot.ranks(before, count=12)
 guess.compare(job.slowdown(), "times as long")
 
 # %%
-ax = labkit.plot.job_memory(before)
+ax = labkit.plot.compare(job.runs(), "worker_uss_mib")
 
 # %% [markdown]
-# Some faults cost no time at all, and those are the dangerous ones, because nothing makes you look.
-# Others show in more than one row. For example, ranks that wait for their data also wait for each other
-# by turns, so a high sync share proves a straggler only if one rank does all the waiting.
+# Each fault shows most clearly in one of the table's first eight rows, but it can raise others a little.
+# For example, ranks that wait for their data also wait for each other by turns, so a high sync share
+# proves a straggler only if one rank does all the waiting. Some faults cost no time at all. Those are the
+# dangerous ones, because nothing makes you look.
 
 # %% [markdown]
 # ## Exercise 1 (medium): diagnose it
@@ -103,14 +104,15 @@ suspects
 lab.check("diagnose-a-mystery", suspects)
 
 # %% [markdown] tags=["hint"]
-# Each of the table's first eight rows belongs to one fault. Times and memory vary a little from run to
-# run, so look for large differences.
+# Ask what each fault would cost. A copy of the data adds 48 MiB to each worker, and spawning a worker
+# takes about a second or more. Differences that are much smaller than that are noise.
 
 # %% [markdown]
 # ## Exercise 2 (capstone): fix it
 #
 # Now open `train.py`, in the folder whose name begins with `mystery`. Fix its faults, save it, and run the
 # two cells below. The check runs your version, and sets it beside the original and the healthy job.
+# A row gets its tick once its fault is gone, although its times and shares vary from run to run.
 #
 # Your job must still do all of its work: the same samples and noise, the same model and batch size, and
 # every call of the three functions that stand for the disk, the GPU and the network. Otherwise it
@@ -203,7 +205,7 @@ lab.questions()
 # %% [markdown]
 # ## Key points
 #
-# - The costly faults are silent, so check a short run before a long one.
+# - Most faults raise no error, so check a short run before a long one.
 # - A random generator that the dataset owns is copied to every worker. Seed it in `worker_init_fn`.
 # - Measure first, and then read the code. After a fix, measure again, and compare.
 

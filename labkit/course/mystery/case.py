@@ -42,8 +42,8 @@ class Theme(NamedTuple):
 
 
 _THEMES = [
-    Theme("Vibrations", "recordings of a motor", "its wear"),
-    Theme("Spectra", "the spectra of stars", "their temperature"),
+    Theme("Vibrations", "its vibrations", "a motor's wear"),
+    Theme("Spectra", "its spectrum", "a star's temperature"),
     Theme("Echoes", "sonar echoes", "the water's depth"),
     Theme("Tremors", "seismograms", "an earthquake's strength"),
 ]

@@ -74,8 +74,8 @@ SYMPTOMS = [
         lambda trial, twin: trial.read_cpu_ms < twin.read_cpu_ms + 1,
     ),
     Symptom(
-        "Sync share",
-        lambda trial: f"{trial.run.value('sync_share'):.0%}",
+        "Sync share of ranks 0 and 1",
+        lambda trial: ", ".join(f"{share:.0%}" for share in trial.sync_shares) or "not timed",
         lambda trial, _: not trial.uploads_in_the_loop,
     ),
     Symptom(
@@ -120,7 +120,7 @@ class Score(Verdict):
 
 def score(case: Case, before: Trial, yours: Trial, twin: Trial) -> Score:
     """Return the score: the share of the faults that are gone, less any new ones. Lost work gives none."""
-    symptoms = side_by_side({"before": before, "yours": yours, "healthy twin": twin})
+    symptoms = side_by_side({"original": before, "yours": yours, "healthy": twin})
     if lost := _lost_work(case, yours):
         return Score([], lost, points=0, symptoms=symptoms)
     criteria = [

@@ -10,6 +10,7 @@ import numpy as np
 from labkit.course.checks import scripts
 from labkit.course.checks.verdict import NotYet, evidence_of
 from labkit.course.mystery.case import Case
+from labkit.diagnose.findings import Evidence
 from labkit.lab.results import Results
 
 NOT_THE_SAMPLES = (
@@ -31,6 +32,8 @@ class Trial:
     """Whether the weights are those that these batches give."""
     keeps_the_waits: bool
     uploads_in_the_loop: bool
+    sync_shares: list[float]
+    """By rank."""
     workers_started: int
     later_start_s: float
     read_cpu_ms: float
@@ -40,15 +43,21 @@ class Trial:
     """From the first batch to the last step."""
 
 
-def run(case: Case, file: Path) -> Trial:
-    """Run a script as a version of this job. The same text is run only once."""
+_done: dict[tuple[Case, Path, bytes], Trial] = {}
+
+
+def run(case: Case, file: Path, title: str) -> Trial:
+    """Run a version of this job, with a title above its output. The same text is run only once."""
     if not file.is_file():
         raise NotYet(f"{file} does not exist. Run the lesson's first cell, which writes it.")
-    return _run(case, file, file.read_bytes())
+    key = case, file, file.read_bytes()
+    if key not in _done:
+        print(f"Running {title}:", flush=True)
+        _done[key] = _run(case, file)
+    return _done[key]
 
 
-@functools.lru_cache(8)
-def _run(case: Case, file: Path, _text: bytes) -> Trial:
+def _run(case: Case, file: Path) -> Trial:
     watched = scripts.watch(file, "mystery")
     if hang := watched.problem("hang"):
         raise NotYet(f"The job hangs. {hang.message}")
@@ -77,12 +86,21 @@ def _run(case: Case, file: Path, _text: bytes) -> Trial:
         trains=_trains(case, watched),
         keeps_the_waits=_keeps_the_waits(case, watched),
         uploads_in_the_loop=watched.slept_s["upload", "main thread"] > 0,
+        sync_shares=_sync_shares(evidence),
         workers_started=len(results.workers),
         later_start_s=results.value("later_first_batch_s"),
         read_cpu_ms=1000 * effort.cpu_s / effort.batches / case.batch_size if effort else 0,
         memory_mib=results.value(results.nearest_figure("total_pss_mib")),
         seconds=max(end for _, end in spans) - min(first for first, _ in spans),
     )
+
+
+def _sync_shares(evidence: Evidence) -> list[float]:
+    timed = evidence.syncing
+    if timed is None:
+        return []
+    pids = sorted(timed.meetings[0].calls, key=lambda pid: evidence.trace.who(pid).rank or 0)
+    return [timed.share(pid) for pid in pids]
 
 
 @functools.cache

@@ -38,7 +38,11 @@ def test_an_install_outside_the_checkout_has_the_lessons_and_runs_a_sweep(source
     )
 
     checked(["env/bin/labkit", "lab", "lessons", "--copy-only"])
-    assert len(list(Path("lessons").rglob("*.ipynb"))) == 26
+    assert len(list(Path("lessons").rglob("*.ipynb"))) == 28
+    checked(["env/bin/labkit", "slides"])
+    checked(["env/bin/labkit", "mystery", "anyone"])
+    checked(["env/bin/labkit", "room", "room", "--once"])
+    checked(["env/bin/python", "-c", "import labkit; labkit.lesson(0).questions()"])
     checked(["env/bin/python", "-c", "import labkit; labkit.recorded('start-methods').summary"])
     checked(
         [

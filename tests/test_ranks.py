@@ -6,7 +6,7 @@ import types
 from pathlib import Path
 
 import pytest
-from helpers import CASES, busy_machine, full, only, problems, torchrun
+from helpers import CASES, busy_machine, call, full, only, problems, torchrun
 from known_cases import saved_file
 
 import labkit
@@ -61,6 +61,16 @@ def test_balanced_ranks_are_not_blamed_on_a_busy_machine():
         results = watch("balanced")
     assert only(results)["busy"]
     assert "slow-rank" not in set(results.findings["code"])
+
+
+@full
+def test_compiled_ranks_get_the_same_graphs_and_losses_as_without_labkit():
+    assert call([*torchrun(), CASES / "compiled.py"]).returncode == 0
+    alone = Path("result-0").read_text()
+    for name in ("result-0", "store", "rendezvous"):
+        Path(name).unlink(missing_ok=True)
+    results = labkit.watch([*torchrun(), CASES / "compiled.py"], seconds=120)
+    assert (only(results)["status"], Path("result-0").read_text()) == ("ok", alone)
 
 
 def test_a_spinning_hang_is_still_found_after_the_watchdog_has_aborted_the_job():

@@ -250,9 +250,8 @@ def _skipped(rank: Stuck) -> int:
 def _each(ranks: list[Stuck]) -> str:
     """Return sentences on what the ranks are doing. Those at the same place share one."""
     sentences = []
-    for same in grouped(ranks, lambda rank: (rank.doing, rank.collective, rank.line, rank.steps))[
-        :6
-    ]:
+    alike = grouped(ranks, lambda rank: (rank.doing, rank.collective, rank.line, rank.steps))
+    for same in alike[:6]:
         first = same[0]
         be = "are" if len(same) > 1 else "is"
         doing = f"in {first.collective} " if first.collective else f"{first.doing} "

@@ -43,4 +43,5 @@ def main(file: str, result: str) -> None:
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     main(*sys.argv[1:])
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # A thread of gloo's that is still tidying up can abort Python's usual exit.

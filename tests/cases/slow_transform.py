@@ -6,7 +6,7 @@ import time
 import numpy as np
 from torch.utils.data import DataLoader
 
-WORDS = [f"word{number}" for number in range(40_000)]
+WORDS = [f"word{number}" for number in range(200_000)]
 NUMBERS = {word: number for number, word in enumerate(WORDS)}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from labkit.diagnose.findings import Evidence, Found, finding, grouped, needs, stream_fixes
+from labkit.diagnose.findings import CHECKS, Evidence, Found, finding, grouped, needs, stream_fixes
 from labkit.measure.tables.rows import Epoch, Loader, Reader
 from labkit.probe import events
 from labkit.text import counted, numbered, when
@@ -121,10 +121,17 @@ def repeats_its_order(evidence: Evidence, loader: Loader) -> Iterator[Found]:
     """Yield a finding if every reader of a stream begins each epoch with the same samples."""
     groups = _passes(evidence, loader)
     same = [all(_begin_alike(passes[0], later) for later in passes[1:]) for passes in groups]
-    if same and all(same) and evidence.trains(loader):
-        yield Found(
-            f"The stream is meant to shuffle, but each of the {max(map(len, groups))} epochs that were "
-            "compared began with the same samples in the same order.",
-            loader.where,
-            fix=stream_fixes.reshuffle(loader),
-        )
+    if not (same and all(same) and evidence.trains(loader)):
+        return
+    stale = [
+        found for found in CHECKS["stale-workers"].run(evidence) if found.severity == "problem"
+    ]
+    is_a_symptom = loader.persistent and any("epoch" in str(found.where) for found in stale)
+    fix = "The workers do not see the new epoch: see stale-workers."
+    yield Found(
+        f"The stream is meant to shuffle, but each of the {max(map(len, groups))} epochs that were "
+        "compared began with the same samples in the same order.",
+        loader.where,
+        problem=not is_a_symptom,
+        fix=fix if is_a_symptom else stream_fixes.reshuffle(loader),
+    )

@@ -68,14 +68,15 @@ def _of_lesson(stem: str) -> Iterator[Slide]:
     asked_at = None  # The position of a prediction that has no result yet.
     for position, cell in enumerate(cells):
         if cell.cell_type == "markdown":
-            heading = next(iter(re.findall(r"^## (.+)", cell.source, re.MULTILINE)), heading)
+            headings = re.findall(r"^## (.+)", cell.source, re.MULTILINE) or [heading]
+            heading = headings[-1]
             if cell.source.startswith("## Key points"):
                 limits = f"When this does not hold:\n{cells[position + 1].source}"
                 yield Slide("Key points", _html(cell.source), _html(limits))
             for alt, file in _DRAWING.findall(cell.source):
                 data = base64.b64encode((NOTEBOOKS / file).read_bytes()).decode()
                 drawing = f"data:image/svg+xml;base64,{data}"
-                yield Slide(heading, notes=_html(cell.source), picture=drawing, alt=alt)
+                yield Slide(headings[0], notes=_html(cell.source), picture=drawing, alt=alt)
         elif "lab.predict(" in cell.source:
             asked_at = position
             notes = f"{_prose(cells[position::-1])}\n\nTake a show of hands before anyone runs the next cell."

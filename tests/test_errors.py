@@ -136,3 +136,29 @@ def test_a_record_with_a_wrong_field_is_damage_and_the_field_is_named(name, key)
     file.write_text("\n".join(map(json.dumps, records)))
     with pytest.raises(labkit.LabkitError, match=f"is damaged.*{key}"):
         labkit.load("runs").table("workers")
+
+
+@pytest.mark.linux("it connects to a worker's own Unix socket")
+def test_a_rank_that_is_killed_while_it_takes_a_batch_is_not_blamed_on_its_worker():
+    source = """
+        import os, socket, time
+        from multiprocessing import resource_sharer
+
+        class Fatal:
+            def __init__(self, samples):
+                self.samples = samples
+            def __len__(self):
+                return self.samples
+            def __getitem__(self, index):
+                address, _ = resource_sharer.DupFd(0)._id
+                with socket.socket(socket.AF_UNIX) as rank:  # It hangs up, as a killed rank does.
+                    rank.connect(address)
+                time.sleep(0.3)
+                os.kill(os.getppid(), 9)
+                time.sleep(60)
+        """
+    dataset = f"{write('fatal.py', source)}:Fatal"
+    job = labkit.Experiment(launcher="python", dataset=dataset, num_workers=1, start_method="fork")
+    with pytest.warns(labkit.errors.RunWarning):
+        results = labkit.run(job, samples=100)
+    assert "killed by" in results.summary["error"][0]

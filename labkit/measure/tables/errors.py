@@ -1,5 +1,6 @@
 """The table of exceptions, and the text that says why a run failed."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from labkit.probe import events
 from labkit.text import in_mib
 
 WORKER_GONE = "A worker ended without an error of its own: it was killed, or it crashed."
+# The thread that hands a worker's tensors over fails if the rank dies meanwhile. It is only a witness.
+_SERVING = re.compile(r'resource_sharer\.py", line \d+, in _serve')
 
 
 def errors(trace: Trace) -> Iterator[rows.Error]:
@@ -54,7 +57,8 @@ def failure(trace: Trace) -> str | None:
     if meta["status"] in ("ok", "running"):
         return None
     parts = [meta.get("error")]
-    first = next(errors(trace), None) if meta["status"] == "failed" else None
+    causes = (error for error in errors(trace) if error.limit or not _SERVING.search(error.text))
+    first = next(causes, None) if meta["status"] == "failed" else None
     if first:
         parts.append(first.text.rstrip())
         parts.append(first.limit and f"The run exhausted {first.limit}. {first.fix}")

@@ -48,7 +48,7 @@ def two_ranks(answer: Any) -> Iterator[Criterion]:
 
 
 def average_by_hand(answer: Any) -> Iterator[Criterion]:
-    ranks = scripts.try_out("averaging.py", answer, ranks=3)
+    ranks = scripts.try_out("averaging", answer, ranks=3)
     moments = {
         "at the start": "The ranks begin with different weights. Broadcast each parameter from rank 0.",
         "after 5 steps": "An all-reduce gives the sum. Divide each gradient by the number of ranks.",
@@ -61,7 +61,7 @@ def average_by_hand(answer: Any) -> Iterator[Criterion]:
 
 
 def job_throughput(answer: Any) -> Iterator[Criterion]:
-    ranks = scripts.try_out("throughput.py", answer, ranks=2)
+    ranks = scripts.try_out("throughput", answer, ranks=2)
     advice = "Divide the samples of all ranks together by the time of the slowest."
     for calls in zip(*ranks, strict=True):
         samples, seconds, answers = zip(*calls, strict=True)

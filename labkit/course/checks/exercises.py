@@ -1,8 +1,7 @@
 """Which check belongs to which exercise."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from labkit.course.checks import (
     data,
@@ -17,9 +16,12 @@ from labkit.course.checks import (
     waiting,
     workers,
 )
-from labkit.course.checks.verdict import Criterion, Judge, NotYet, Verdict
+from labkit.course.checks.verdict import Judge, NotYet, Verdict
 from labkit.errors import RunWarning, Unavailable
 from labkit.text import check_choice
+
+if TYPE_CHECKING:
+    from labkit.course.mystery.job import Mystery
 
 # These are judged by the learner's own mystery job.
 OF_A_MYSTERY = ("diagnose-a-mystery", "fix-a-mystery")
@@ -71,15 +73,7 @@ RETIRED: dict[str, Judge] = {
 }
 
 
-class Mystery(Protocol):
-    """What judges the last lesson's exercises."""
-
-    def diagnosis(self, suspects: Any) -> Iterator[Criterion]: ...
-
-    def score(self, file: Any) -> Verdict: ...
-
-
-def check(exercise: str, answer: Any, mystery: Mystery | None = None) -> Verdict:
+def check(exercise: str, answer: Any, mystery: "Mystery | None" = None) -> Verdict:
     """Judge an answer. The last lesson's exercises need the learner's `mystery`."""
     judges = EXERCISES | RETIRED
     check_choice("exercise", exercise, [*judges, *OF_A_MYSTERY])

@@ -62,7 +62,7 @@ def _read_by_workers(yours: dict[str, Any], torchs: dict[str, Any]) -> Iterator[
 
 
 def in_order(answer: Any) -> Iterator[Criterion]:
-    (((_, yours, torchs),),) = scripts.try_out("loaders.py", answer, "order")
+    (((_, yours, torchs),),) = scripts.try_out("loaders", answer, "order")
     yield exactly(
         "How it ended", yours["ending"], "the end", "Wait only for batches that will come."
     )
@@ -74,7 +74,7 @@ def in_order(answer: Any) -> Iterator[Criterion]:
 
 
 def read_ahead(answer: Any) -> Iterator[Criterion]:
-    (pairs,) = scripts.try_out("loaders.py", answer, "prefetch")
+    (pairs,) = scripts.try_out("loaders", answer, "prefetch")
     for (workers, prefetch), yours, torchs in pairs:
         yield exactly("How it ended", yours["ending"], "the end", "Every batch must be sent once.")
         what = f"Batches read ahead during a step, with {workers} workers and prefetch_factor={prefetch}"
@@ -90,7 +90,7 @@ def read_ahead(answer: Any) -> Iterator[Criterion]:
 def pass_errors_on(answer: Any) -> Iterator[Criterion]:
     advice = "Catch the error in the worker, send it in place of the batch, and raise it in `load`."
     try:
-        (((_, yours, torchs),),) = scripts.try_out("loaders.py", answer, "error")
+        (((_, yours, torchs),),) = scripts.try_out("loaders", answer, "error")
     except NotYet as failure:  # A run is stopped as soon as one of its processes crashes.
         if "is damaged" not in str(failure):
             raise

@@ -8,7 +8,7 @@ from labkit.course.checks.verdict import Criterion, exactly
 
 
 def upload_aside(answer: Any) -> Iterator[Criterion]:
-    first, second = scripts.try_out("uploading.py", answer, ranks=2)
+    first, second = scripts.try_out("uploading", answer, ranks=2)
     steps = first["steps"]
     yield exactly("Steps on each rank", [steps, second["steps"]], [6, 6], "Keep the training loop.")
     advice = (
@@ -25,7 +25,7 @@ def upload_aside(answer: Any) -> Iterator[Criterion]:
 
 
 def accumulate(answer: Any) -> Iterator[Criterion]:
-    for case in scripts.try_out("accumulating.py", answer, ranks=2)[0]:
+    for case in scripts.try_out("accumulating", answer, ranks=2)[0]:
         batches = f"{case['batches']} batches"
         advice = "Make one update for all the batches together."
         yield exactly(f"Updates for {batches}", case["updates"], 1, advice)

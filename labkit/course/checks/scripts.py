@@ -49,8 +49,8 @@ def try_out(program: str, answer: Any, *arguments: str, ranks: int | None = None
     """Run a file of `programs/` on a learner's module, and return the results that it wrote."""
     _must_exist(str(answer))
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(__file__).with_name("programs") / program
-        words = str(file), str(answer), str(Path(folder, "result")), *arguments
+        start = Path(__file__).with_name("programs") / "start.py"
+        words = str(start), program, str(answer), folder, str(ranks or 0), *arguments
         succeeded(launchers.run_program(*words, ranks=ranks))
         return [json.loads(result.read_bytes()) for result in sorted(Path(folder).iterdir())]
 

@@ -16,7 +16,7 @@ def _each_once(what: str, read: list[int], whole: list[int], advice: str) -> Cri
 
 
 def deal_shards(answer: Any) -> Iterator[Criterion]:
-    (epochs,) = scripts.try_out("streaming.py", answer, "deal")
+    (epochs,) = scripts.try_out("streaming", answer, "deal")
     advice = (
         "Every reader must shuffle the shards in the same way, so seed with the epoch alone. Then each "
         "takes a share of its own, by rank and by worker."
@@ -36,7 +36,7 @@ def deal_shards(answer: Any) -> Iterator[Criterion]:
 
 
 def resume(answer: Any) -> Iterator[Criterion]:
-    (read,) = scripts.try_out("streaming.py", answer, "resume")
+    (read,) = scripts.try_out("streaming", answer, "resume")
     advice = (
         "In `trained_on`, add the batch's samples to its worker's count. In `__iter__`, skip as many of "
         "this worker's samples, over all its shards together."

@@ -99,20 +99,22 @@ def _ask_for_other_lengths() -> None:
             list(_loaders[-1])
 
 
-_exercise = None
-if __name__ == "__main__":
+_is_first = __name__ == "__main__"  # Not a process that the script has spawned.
+if _is_first:
     _, _script, _folder, _exercise = sys.argv
-    os.environ.update(LABKIT_TAPPED=os.path.abspath(_script), LABKIT_TAP=_folder)
+    os.environ["LABKIT_TAPPED"] = os.path.abspath(_script)
+    os.environ["LABKIT_TAP"] = _folder
     os.environ["LABKIT_EXERCISE"] = _exercise
     sys.path[0] = os.path.dirname(os.path.abspath(_script))
     sys.argv = [_script]
 if __name__ in ("__main__", "__mp_main__"):
+    _exercise = os.environ["LABKIT_EXERCISE"]
     _tap(os.environ["LABKIT_TAP"])
-    if os.environ["LABKIT_EXERCISE"] in ("two-ranks", "mystery"):
+    if _exercise in ("two-ranks", "mystery"):
         _tap_weights(os.environ["LABKIT_TAP"])
-    if os.environ["LABKIT_EXERCISE"] == "mystery":
+    if _exercise == "mystery":
         _tap_sleeps(os.environ["LABKIT_TAP"])
-    if _exercise == "end-the-deadlock":
+    if _is_first and _exercise == "end-the-deadlock":
         _fork_while_the_lock_is_held()
     _script = os.environ["LABKIT_TAPPED"]
     try:
@@ -121,7 +123,7 @@ if __name__ in ("__main__", "__mp_main__"):
         _words = "".join(traceback.format_exception_only(_error))
         Path(os.environ["LABKIT_TAP"], f"error-{os.getpid()}").write_text(_words, "utf-8")
         raise
-    if _exercise == "fresh-workers":
+    if _is_first and _exercise == "fresh-workers":
         _ask_for_other_lengths()
-    if _exercise == "two-ranks":
+    if _is_first and _exercise == "two-ranks":
         time.sleep(0.5)  # A thread of gloo's that is still tidying up could abort Python's exit.

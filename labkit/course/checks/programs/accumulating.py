@@ -1,11 +1,6 @@
-"""Compares a learner's `update` with one large batch: `accumulating.py FILE RESULT`, under torchrun."""
+"""Compares a learner's `update` with one large batch."""
 
 import copy
-import importlib
-import json
-import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,15 +38,5 @@ def compare(update: Any, count: int) -> dict[str, Any]:
     return {**found, "same": torch.allclose(layer.weight, reference.module.weight, atol=1e-6)}
 
 
-def main(file: str, result: str) -> None:
-    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
-    update = importlib.import_module(Path(file).stem).update
-    cases = [compare(update, count) for count in (4, 3)]
-    Path(f"{result}-{dist.get_rank()}").write_text(json.dumps(cases))
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main(*sys.argv[1:])
-    dist.barrier()
-    os._exit(0)  # A thread of gloo's that is still tidying up can abort Python's usual exit.
+def main(learners: Any) -> Any:
+    return [compare(learners.update, count) for count in (4, 3)]

@@ -1,14 +1,7 @@
-"""Trains two copies of a model on each rank, one under DDP and one with a learner's two functions.
-
-`averaging.py FILE RESULT` runs under torchrun. Each rank writes the weights of both to RESULT-RANK.
-"""
+"""Trains two copies of a model on each rank, one under DDP and one with a learner's two functions."""
 
 import copy
-import importlib
-import json
-import os
-import sys
-from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,9 +12,7 @@ def flat(model: nn.Module) -> list[float]:
     return nn.utils.parameters_to_vector(model.parameters()).tolist()
 
 
-def main(file: str, result: str) -> None:
-    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
-    learners = importlib.import_module(Path(file).stem)
+def main(learners: Any) -> Any:
     torch.manual_seed(dist.get_rank())  # Each rank has weights and data of its own.
     by_hand = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
     under_ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(by_hand))
@@ -37,11 +28,4 @@ def main(file: str, result: str) -> None:
                 learners.average_gradients(model)
             optimizer.step()
     weights.append([flat(by_hand), flat(under_ddp)])
-    Path(f"{result}-{dist.get_rank()}").write_text(json.dumps(weights))
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    main(*sys.argv[1:])
-    dist.barrier()
-    os._exit(0)  # A thread of gloo's that is still tidying up can abort Python's usual exit.
+    return weights

@@ -1,14 +1,12 @@
-"""Sets a learner's loader beside torch's: `loaders.py FILE RESULT TRIAL`. It writes what each did.
+"""Sets a learner's loader beside torch's, and returns what each did.
 
 torch is imported late, so that the learner's spawned workers, which import this file, start quickly.
 """
 
 import importlib
-import json
 import multiprocessing
 import os
 import queue
-import sys
 import tempfile
 import threading
 import time
@@ -99,20 +97,14 @@ def _settled(folder: str, expected: int) -> int:
     return len(os.listdir(folder))
 
 
-def main(file: str, result: str, trial: str) -> None:
-    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
-    theirs = importlib.import_module(Path(file).stem).load
+def main(module: Any, trial: str) -> Any:
+    theirs = module.load
 
     def learners(dataset: Any, batches: Any, workers: int, prefetch: int) -> Iterator[Any]:
         return theirs(dataset, batches, workers, *([] if trial == "order" else [prefetch]))
 
     importlib.import_module("torch")  # Not in the thread, where it would count as a wait.
     cases = [(2, 2), (3, 1)] if trial == "prefetch" else [(2, 2)]
-    pairs = [
+    return [
         [case, observe(learners, trial, *case), observe(torchs, trial, *case)] for case in cases
     ]
-    Path(result).write_text(json.dumps(pairs, default=repr))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,11 +1,6 @@
-"""Reads a learner's `Stream` through real loaders: `streaming.py FILE RESULT EXERCISE`."""
+"""Reads a learner's `Stream` through real loaders."""
 
-import importlib
 import itertools
-import json
-import os
-import sys
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -52,8 +47,5 @@ def restarts(make: Any) -> dict[str, list[int]]:
     return {"whole": whole, "stopped": samples, "next": read(stream, 2, notes=True)}
 
 
-if __name__ == "__main__":
-    file, result, exercise = sys.argv[1:]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
-    make = importlib.import_module(Path(file).stem).Stream
-    Path(result).write_text(json.dumps(epochs(make) if exercise == "deal" else restarts(make)))
+def main(learners: Any, exercise: str) -> Any:
+    return epochs(learners.Stream) if exercise == "deal" else restarts(learners.Stream)

@@ -162,3 +162,4 @@ def test_a_rank_that_is_killed_while_it_takes_a_batch_is_not_blamed_on_its_worke
     with pytest.warns(labkit.errors.RunWarning):
         results = labkit.run(job, samples=100)
     assert "killed by" in results.summary["error"][0]
+    assert results.table("errors").empty

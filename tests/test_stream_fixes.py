@@ -91,3 +91,23 @@ def test_webdatasets_own_error_for_a_worker_without_a_shard_is_explained():
     results = labkit.watch([sys.executable, write("job.py", source)])
     assert list(problems(results)["code"]) == ["idle-workers"]
     assert "Make the fix for idle-workers" in repr(results)
+
+
+FRAMES = """
+    import torch
+    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+    class Frames(IterableDataset):
+        def __iter__(self):
+            video = get_worker_info().id
+            return ((video + torch.rand(4), number) for number in range(100))
+
+    for frames, numbers in DataLoader(Frames(), 10, num_workers=2):
+        pass
+"""
+
+
+def test_workers_that_each_count_their_own_samples_from_zero_have_no_duplicates():
+    results = labkit.watch([sys.executable, write("job.py", FRAMES)])
+    assert results.findings.empty
+    assert "a stream draws random numbers" in repr(results)

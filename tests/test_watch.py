@@ -9,6 +9,7 @@ import pytest
 from helpers import LABKIT, call, only, running, wait_for, write
 
 import labkit
+from labkit.measure.launch.mailbox import Mailbox
 from labkit.probe.channels import LOG_FULL_BYTES as FULL_BYTES
 
 WATCH = [*LABKIT, "watch", "--out", "run", "--", sys.executable]
@@ -173,3 +174,23 @@ def test_a_missing_command_is_named():
 def test_an_error_in_a_librarys_compiled_code_is_placed_at_the_users_line():
     script = write("script.py", "import numpy.random\nnumpy.random.default_rng().integers(0)\n")
     assert list(labkit.watch([sys.executable, script]).table("errors")["where"]) == ["script.py:2"]
+
+
+@pytest.mark.linux("Windows has no named pipes as files")
+def test_a_rank_that_waits_for_a_reading_wakes_the_caller_and_nothing_else_does(monkeypatch):
+    wait, rung = Mailbox.wait, []
+
+    def noting(mailbox, seconds):
+        rung.append(wait(mailbox, seconds))
+        return rung[-1]
+
+    monkeypatch.setattr(Mailbox, "wait", noting)
+    source = """
+        import time, torch
+
+        for _ in torch.utils.data.DataLoader(range(50), num_workers=1):
+            time.sleep(0.02)
+        time.sleep(0.5)
+        """
+    run = labkit.watch([sys.executable, write("job.py", source)]).runs[0]
+    assert sum(rung) == len([sample for sample in run.memory if "hold" in sample]) == 1

@@ -1,12 +1,18 @@
-"""Looks for problems while a watched job runs, and says each in one line once it is certain."""
+"""Saves a watched job's progress as it runs, and says each problem in one line once it is certain."""
 
 import contextlib
 import sys
 import time
 from collections import Counter
 
+import psutil
+
 from labkit.diagnose.diagnosis import Diagnosis
 from labkit.diagnose.findings import Evidence, hang
+from labkit.measure import host
+from labkit.measure.host import machine
+from labkit.measure.host.tree import GONE
+from labkit.measure.launch.recorder import Recorder
 from labkit.measure.records.run import Run
 from labkit.measure.tables.trace import Trace
 from labkit.probe import events
@@ -29,12 +35,29 @@ class Reviewer:
     """Is called with a run that is going on. It reviews that ever more rarely."""
 
     def __init__(self) -> None:
+        self.cpu_before = machine.others_cpu_s()
         self.first_batch: float | None = None
         self.due = 0.0
         self.in_a_row: Counter[tuple[str, str | None]] = Counter()
         self.said: set[tuple[str, str | None]] = set()
 
-    def __call__(self, run: Run) -> None:
+    def __call__(self, recorder: Recorder, keeper: psutil.Process) -> None:
+        self._publish(recorder, keeper)
+        self._review_if_due(recorder.run)
+
+    def _publish(self, recorder: Recorder, keeper: psutil.Process) -> None:
+        """Save how far the job has got, so that a report can be made while it runs."""
+        meta = recorder.run.meta
+        wall_s = time.time() - meta["began"]
+        others_s = machine.others_cpu_s() - self.cpu_before
+        for process in (keeper, *recorder.family.values()):
+            with contextlib.suppress(*GONE):
+                others_s -= sum(process.cpu_times()[:4])  # With its children that have ended.
+        others = round(max(0.0, others_s / wall_s), 2) if host.system.adopts_orphans else None
+        meta["so_far"] = round(wall_s, 1), others
+        recorder.publish()
+
+    def _review_if_due(self, run: Run) -> None:
         if self.first_batch is None:
             batches = (
                 event["t"] for event in run.events if event["event"] == events.EpochState.NAME

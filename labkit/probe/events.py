@@ -384,6 +384,8 @@ class FirstSamples(Event, name="prints"):
     loader: int | None = None
     epoch: int | None = None
     labels: list[str | None] | None = None  # Of a stream: digests that augmentation leaves alone.
+    unsplit: list[str | None] | None = None  # Of a stream, before Accelerate took this rank's part.
+    knows_its_worker: bool | None = None  # A stream has called `get_worker_info`.
 
 
 @dataclass

@@ -64,7 +64,10 @@ def missing_samples(evidence: Evidence) -> Iterator[Found]:
     for loader in evidence.loaders:
         copies = evidence.copies(loader)
         if loader.stream and loader.framework == "accelerate":
-            yield from [*_sharded_twice(evidence)] or _dealt_out_by_one_rank(evidence, loader)
+            yield from [*_sharded_twice(evidence)] or [
+                *_dealt_out_by_one_rank(evidence, loader),
+                *_differs_before_the_split(evidence, loader),
+            ]
         if not _promises_all(loader):
             continue
         if loader.world_size == 1 or loader.role != "rank" or loader.length is None:
@@ -108,6 +111,25 @@ def _sharded_twice(evidence: Evidence) -> Iterator[Found]:
                 same[0].where,
                 fix=stream_fixes.NOT_BY_RANK,
             )
+
+
+def _differs_before_the_split(evidence: Evidence, loader: Loader) -> Iterator[Found]:
+    """Find a stream of which Accelerate keeps a part on each rank, though each rank has its own."""
+    if draws_random(loader, evidence.of(loader, Reader)):
+        return
+    by_rank: dict[int | None, set[str | None]] = {}
+    for event in evidence.trace.all(events.FirstSamples):
+        who = evidence.trace.who(event.pid)
+        number = who.loader if event.loader is None else event.loader
+        if event.unsplit and number == loader.loader and not who.worker:
+            by_rank.setdefault(who.rank, set(event.unsplit))
+    if len(by_rank) > 1 and not set.intersection(*by_rank.values()):
+        yield Found(
+            "Each rank's stream has samples of its own, and Accelerate's prepare splits that share "
+            f"again. Only 1 sample in {loader.world_size} is ever trained on.",
+            loader.where,
+            fix=stream_fixes.NOT_BY_RANK,
+        )
 
 
 def _dealt_out_by_one_rank(evidence: Evidence, loader: Loader) -> Iterator[Found]:

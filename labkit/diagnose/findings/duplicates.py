@@ -12,6 +12,7 @@ from labkit.diagnose.findings.shares import LESSON, all_whole, draws_random, rea
 from labkit.measure.tables.rows import Epoch, Loader, Reader
 from labkit.probe import events
 
+MIN_LABELS = 16
 # "Repeated augmentation" in timm and torchvision gives one sample to several ranks.
 _REPEATING = {"RepeatAugSampler", "RASampler"}
 _MAY_SHARE_A_MODEL = (
@@ -163,6 +164,23 @@ def _matches(first: Reader, other: Reader) -> tuple[int, int]:
     return shared, min(len(first.fingerprints), len(other.fingerprints))
 
 
+def _same_keys(first: Reader, other: Reader) -> int:
+    """Return with how many equal keys and labels two readers begin, or 0 if they differ.
+
+    Augmentation leaves those alone. Classes repeat by themselves, so each sample's must be its own.
+    """
+    seen = min(len(first.labels), len(other.labels))
+    shared = set(first.labels[:seen]) & set(other.labels[:seen]) - {None}
+    return seen if len(shared) == seen >= MIN_LABELS else 0
+
+
+def _ignores_workers(evidence: Evidence, loader: Loader) -> bool:
+    """Return whether a stream was seen to give its first batch without asking which worker it is in."""
+    trace = evidence.trace
+    firsts = (e for e in trace.all(events.FirstSamples) if trace.who(e.pid).loader == loader.loader)
+    return {first.knows_its_worker for first in firsts} - {None} == {False}
+
+
 def _in_streams(evidence: Evidence, loader: Loader) -> Iterator[Found]:
     """Yield a finding if two workers or ranks begin a stream with the same samples."""
     groups = _groups(evidence)
@@ -170,8 +188,11 @@ def _in_streams(evidence: Evidence, loader: Loader) -> Iterator[Found]:
         workers = []
         ranks = []
         in_part = []
+        may_be_augmented = draws_random(loader, readers) and _ignores_workers(evidence, loader)
         for first, other in itertools.combinations(list(filter(_is_varied, readers))[:64], 2):
             shared, seen = _matches(first, other)
+            if may_be_augmented and first.rank == other.rank and (same := _same_keys(first, other)):
+                shared = seen = same
             evidence_text = f"replay the same stream: {shared} of their first {seen} samples match."
             if shared > seen / 2 and first.rank == other.rank:
                 workers.append(f"Workers {first.worker} and {other.worker} {evidence_text}")

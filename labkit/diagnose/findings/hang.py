@@ -1,5 +1,7 @@
 """Why no batch comes any more: who waits for whom."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -207,24 +209,25 @@ def _in_different_collectives(
     ranks = still.ranks
     text = f"The ranks are in different collectives, and each waits for the others. {_each(ranks)}"
     fix = (
-        "Every rank must make the same collective calls, in the same order. To evaluate on one "
-        "rank, use model.module, since DDP's own forward pass is such a call."
+        "Every rank must make the same collective calls, in the same order, so move them out of any "
+        "`if` that only some ranks enter."
     )
-    for rank in ranks:
-        for other in ranks:
-            lines = [
-                x for x in rank.stack.synced_logs or () if x not in (other.stack.synced_logs or ())
-            ]
-            if lines and other.stack.synced_logs is not None:
-                text += (
-                    f" Rank {rank.who.rank} logged with sync_dist=True at {lines[0]}, and rank "
-                    f"{other.who.rank} did not."
-                )
-                fix = (
-                    "Call self.log with the same keys on every rank. For a value that only rank 0 has, "
-                    "pass rank_zero_only=True, and leave sync_dist off."
-                )
-                return Cause(kind, text, lines[0], fix)
+    if any(rank.collective == "DDP's forward pass" for rank in ranks):
+        fix += " To evaluate on one rank, use model.module, since DDP's own forward pass is such a call."
+    for rank, other in itertools.permutations(ranks, 2):
+        if other.stack.synced_logs is None:
+            continue
+        theirs = Counter(other.stack.synced_logs)  # A line counts once for each of its keys.
+        for line in Counter(rank.stack.synced_logs) - theirs:
+            text += (
+                f" Rank {rank.who.rank} logged a key with sync_dist=True at {line}, and rank "
+                f"{other.who.rank} did not log that key."
+            )
+            fix = (
+                "Log the same keys on every rank, also in a step that has no value for one. For a value "
+                "that only rank 0 has, pass rank_zero_only=True, and leave sync_dist off."
+            )
+            return Cause(kind, text, line, fix)
     counted_ranks = [rank for rank in ranks if rank.stack.backward_passes is not None]
     by_passes = sorted(counted_ranks, key=lambda rank: rank.stack.backward_passes or 0)
     if by_passes and by_passes[0].stack.backward_passes != by_passes[-1].stack.backward_passes:

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import socket
+import time
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
 
@@ -102,3 +103,10 @@ def torch_has_cuda() -> bool:
         return False
     lines = Path(spec.origin).with_name("version.py").read_text().splitlines()
     return any(line.startswith("cuda") and not line.endswith("None") for line in lines)
+
+
+def others_cpu_s() -> float:
+    """Return the CPU seconds spent so far on anything but this process, also by other virtual machines."""
+    times = psutil.cpu_times()
+    spent = (getattr(times, kind, 0) for kind in ("user", "system", "nice", "steal"))
+    return sum(spent) - time.process_time()

@@ -2,14 +2,19 @@
 
 It is written in full before the job starts and then only overwritten, so it goes on working when
 its disk fills or its folder is removed. Each side has a part of its own, with one JSON object.
+The caller also has a bell, with which a waiting rank wakes it.
 """
 
+import contextlib
 import json
+import os
+import time
 from collections.abc import Mapping
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from labkit.probe.channels import LOST, MAILBOX
+from labkit.probe.channels import BELL, LOST, MAILBOX
 
 _PART = 4096  # The first part is the probe's, which sets one byte when it cannot write.
 _ORDERS = 1
@@ -50,8 +55,14 @@ class News(TypedDict, total=False):
 class Mailbox:
     def __init__(self, scratch: Path, *, create: bool = False) -> None:
         self.path = scratch / MAILBOX
+        self._bell: int | None = None
         if create:
             self.path.write_bytes(b" " * 3 * _PART)
+            with contextlib.suppress(
+                AttributeError, OSError
+            ):  # Windows has no named pipes as files.
+                os.mkfifo(scratch / BELL)
+                self._bell = os.open(scratch / BELL, os.O_RDWR | os.O_NONBLOCK)
         self._file = self.path.open("r+b", buffering=0)
         self.orders = Orders()
         self.news = News()
@@ -74,8 +85,17 @@ class Mailbox:
         self._file.seek(0)
         return self._file.read(1) == LOST
 
+    def wait(self, seconds: float) -> bool:
+        """Sleep for this long, and return True as soon as a rank may be waiting."""
+        if self._bell is None:
+            time.sleep(seconds)
+            return True
+        return bool(connection.wait([self._bell], seconds) and os.read(self._bell, 4096))
+
     def close(self) -> None:
         self._file.close()
+        if self._bell is not None:
+            os.close(self._bell)
 
     def _write(self, part: int, message: Mapping[str, Any]) -> None:
         try:

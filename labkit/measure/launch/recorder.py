@@ -68,9 +68,8 @@ class Recorder:
         self._ready: set[int] = set()
         self._ranks: set[int] = set()
         self._next_sample = self._taken_mib = self._published = 0.0
-        self.under_way = False
-        self._scratch_name = str(self.scratch)
-        self._scratch_changed = self._bytes = 0
+        self._under_way = False
+        self._bytes = 0
         self._least_free_mib = host.system.free_shared_memory_mib() or 0
         self._kills = host.system.kills_for_memory()
         self._kills_by_pid: dict[int, int] = {}  # That count, when each process was last seen.
@@ -92,12 +91,9 @@ class Recorder:
                 gone = [pid for pid in self._progress.files if not pid_alive(pid)]
                 self._add(self._progress.close(gone))
 
-    def is_wanted(self) -> bool:
-        """Return whether a rank may be waiting for a reading. Its ticket changes the scratch folder."""
-        before = self._scratch_changed
-        with contextlib.suppress(OSError):
-            self._scratch_changed = os.stat(self._scratch_name).st_mtime_ns
-        return bool(self._holds) or self._scratch_changed != before
+    def may_rest(self) -> bool:
+        """Return whether the job is taking its steps, with no rank waiting for a reading."""
+        return self._under_way and not self._holds
 
     def publish(self) -> None:
         """Save the run's metadata as it stands, and the progress of each loader that has moved."""
@@ -302,8 +298,8 @@ class Recorder:
         if kind is events.Hold:
             hold = typed(record, events.Hold, self.folder)
             self._holds.setdefault(_Hold(hold.loader, hold.epoch, hold.last), []).append(hold)
-        elif kind is events.EpochState and record["batches"] > 1 and not self.under_way:
-            self.under_way = True
+        elif kind is events.EpochState and record["batches"] > 1 and not self._under_way:
+            self._under_way = True
             self._next_sample = 0  # The queues have had time to fill.
         elif kind is events.Loader:
             self._progress.open(record["pid"])

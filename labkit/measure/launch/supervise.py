@@ -66,8 +66,8 @@ class Job:
     """The folder for copies of the files that the job changes. They are put back after it."""
     announce: Callable[[Run], None] | None = None
     """Is called when the job has been silent for long, and again if it then goes on."""
-    review: Callable[[Run], None] | None = None
-    """Is called with the run so far, after each reading of memory."""
+    review: Callable[[Recorder, psutil.Process], None] | None = None
+    """Is called with the recorder and the keeper, after each reading of memory."""
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _Session:
         self.interrupts = 0
         self.ending: tuple[Status, str | None] | None = None  # Why labkit stops the job.
         self.stop_asked: float | None = None
-        self.cpu_before = _others_cpu_s()
+        self.cpu_before = machine.others_cpu_s()
 
     def start(self) -> None:
         """Make the run's folder, and start the keeper or have the warm server fork one."""
@@ -208,36 +208,22 @@ class _Session:
             if self.keeper is not None and (self.watching or self.ending is None):
                 self.recorder.step(self.keeper)
             self._report_leftovers()
+            runs_freely = self.watching and not (
+                self.job.steer or self.stop_asked or "code" in news
+            )
             if len(self.run.memory) > shown:
                 shown = len(self.run.memory)
-                self._publish()
+                if self.job.review and self.keeper and runs_freely:
+                    self.job.review(self.recorder, self.keeper)
                 self.control.on_update(self.run)
-            self._pause()
+            self._pause(long=runs_freely and self.recorder.may_rest())
         self._finish()
 
-    def _publish(self) -> None:
-        """Save how far a watched job has got, so that a report can be made while it runs."""
-        if not self.watching or self.job.steer or self.stop_asked or "code" in self.mailbox.news:
-            return
-        wall_s = time.time() - self.meta["began"]
-        others_s = _others_cpu_s() - self.cpu_before
-        for process in filter(None, [self.keeper, *self.recorder.family.values()]):
-            with contextlib.suppress(*GONE):
-                others_s -= sum(process.cpu_times()[:4])  # With its children that have ended.
-        others = round(max(0.0, others_s / wall_s), 2) if host.system.adopts_orphans else None
-        self.meta["so_far"] = round(wall_s, 1), others
-        self.recorder.publish()
-        if self.job.review:
-            self.job.review(self.run)
-
-    def _pause(self) -> None:
+    def _pause(self, long: bool) -> None:
         """Wait until the next round. Beside a watched script, whose cores it takes, that is long."""
-        if not self.watching or self.job.steer or self.stop_asked or not self.recorder.under_way:
-            time.sleep(0.05 if self.watching else 0.01)
-            return
-        for _ in range(10):
-            time.sleep(0.025)
-            if self.recorder.is_wanted() or self.control.signals or self.control.cancel.is_set():
+        for _ in range(5 if long else 1):  # A signal must be passed on promptly.
+            rung = self.mailbox.wait(0.05 if self.watching else 0.01)
+            if rung or self.control.signals or self.control.cancel.is_set():
                 return
 
     def close(self) -> None:
@@ -356,7 +342,7 @@ class _Session:
         if self.watching:
             meta["killed"] = news.get("killed", False)
         if "cpu_s" in news and host.system.adopts_orphans:
-            others = _others_cpu_s() - self.cpu_before - news["cpu_s"]
+            others = machine.others_cpu_s() - self.cpu_before - news["cpu_s"]
             meta["load_cores"] = round(news["cpu_s"] / meta["wall_s"], 2)
             meta["other_load_cores"] = round(max(0.0, others / meta["wall_s"]), 2)
         if self.stop_asked is not None:
@@ -396,13 +382,3 @@ class _Session:
         if self.keeper is None and "keeper" in self.mailbox.news:
             return not psutil.pid_exists(self.mailbox.news["keeper"])
         return not self.started or (self.keeper is not None and not alive(self.keeper))
-
-
-def _others_cpu_s() -> float:
-    """Return CPU seconds spent so far on anything but this process.
-
-    `steal` went to other virtual machines.
-    """
-    times = psutil.cpu_times()
-    spent = (getattr(times, kind, 0) for kind in ("user", "system", "nice", "steal"))
-    return sum(spent) - time.process_time()

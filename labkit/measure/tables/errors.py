@@ -1,6 +1,5 @@
 """The table of exceptions, and the text that says why a run failed."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +10,6 @@ from labkit.probe import events
 from labkit.text import in_mib
 
 WORKER_GONE = "A worker ended without an error of its own: it was killed, or it crashed."
-# The thread that hands a worker's tensors over fails if the rank dies meanwhile. It is only a witness.
-_SERVING = re.compile(r'resource_sharer\.py", line \d+, in _serve')
 
 
 def errors(trace: Trace) -> Iterator[rows.Error]:
@@ -57,8 +54,7 @@ def failure(trace: Trace) -> str | None:
     if meta["status"] in ("ok", "running"):
         return None
     parts = [meta.get("error")]
-    causes = (error for error in errors(trace) if error.limit or not _SERVING.search(error.text))
-    first = next(causes, None) if meta["status"] == "failed" else None
+    first = next(errors(trace), None) if meta["status"] == "failed" else None
     if first:
         parts.append(first.text.rstrip())
         parts.append(first.limit and f"The run exhausted {first.limit}. {first.fix}")

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 from .walk import is_array, is_tensor, items_of, length
+
+
+def packed(index: Any) -> Sequence[Any] | None:
+    """Return a batch's indices to be kept for a while. Plain numbers take least as an array."""
+    if type(index) is list and index and type(index[0]) is int:
+        try:
+            return array("q", index)
+        except (TypeError, OverflowError):
+            pass
+    return as_list(index)
 
 
 def as_list(index: Any) -> list[Any] | None:

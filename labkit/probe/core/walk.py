@@ -55,8 +55,11 @@ class Node(NamedTuple):
 
 def is_a(value: Any, module: str, *names: str) -> bool:
     """Return `isinstance` for classes of a module that may not be imported, ignoring proxies."""
-    classes = [getattr(sys.modules.get(module), name, None) for name in names]
-    return issubclass(type(value), tuple(c for c in classes if isinstance(c, type)))
+    for name in names:
+        kind = getattr(sys.modules.get(module), name, None)
+        if isinstance(kind, type) and issubclass(type(value), kind):
+            return True
+    return False
 
 
 def is_tensor(value: Any) -> bool:

@@ -82,7 +82,7 @@ class Epoch:
         self.workers: list[int] = []
         self.log = SampleLog(keep_ids=followed.long_epochs < EPOCHS_WITH_IDS and self.number < 100)
         self.indexed = not self.about.stream
-        self.drawn: deque[list[Any] | None] = deque()  # Batches of indices that are on their way.
+        self.drawn: deque[Sequence[Any] | None] = deque()  # Indices that are on their way.
         self.unlogged: list[Sequence[Any]] = []
         self.batches = self.samples = self.logged = self.turn = self.next_report = 0
         self.wait_s = self.held_s = 0.0
@@ -120,7 +120,7 @@ class Epoch:
                 index = [None] * (rows_in(batch) or 1)
             self.unlogged.append(index)
             self.samples += len(index)
-            if self.samples > self.logged + 4000 or len(self.unlogged) > 60:
+            if self.samples > self.logged + 8000 or len(self.unlogged) > 250:
                 self._log()
         elif ids := own_job.sample_ids(batch):
             self.log.add([ids], [self.last_worker])
@@ -305,10 +305,20 @@ def _hold(event: events.Hold) -> None:
         return stop_recording(error)
     deadline = clock() + (3 if WATCHING else 300)
     if emit(event):
+        _ring()
         while os.path.exists(ticket) and clock() < deadline:
-            time.sleep(0.003)
+            time.sleep(0.001)
     with contextlib.suppress(OSError):
         os.rmdir(ticket)
+
+
+def _ring() -> None:
+    """Wake the caller. If that fails, it wakes by itself a little later."""
+    with contextlib.suppress(AttributeError, OSError):
+        # Opened for reading too, so that a caller that has gone causes no SIGPIPE.
+        bell = os.open(scratch_file(channels.BELL), os.O_RDWR | os.O_NONBLOCK)
+        with open(bell, "wb", buffering=0) as pipe:
+            pipe.write(b".")
 
 
 def rows_in(batch: Any) -> int | None:

@@ -41,6 +41,7 @@ _SENTENCES = {
 _NO_METHOD = r"(?:cannot find context for |but got multiprocessing_context=)'(fork|forkserver)'"
 _FRAME = re.compile(r'^ +File "(.+)", line (\d+), in ', re.MULTILINE)
 _UNPICKLES = ("multiprocessing.spawn", "_main")
+_SERVES = ("multiprocessing.resource_sharer", "_serve")
 _count = 0
 # For each worker that died of a bus error, whether it was using shared memory. torch blames that
 # for every bus error, but a mapped file that was cut short gives one too.
@@ -63,6 +64,9 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
             return
         cause, phrase = _recognise(error)
         stack = places.of_error(error)
+        serving = any((place.module, place.function) == _SERVES for place in stack)
+        if serving and cause in (None, "peer"):
+            return  # The thread that hands a worker's tensors over fails if the rank dies meanwhile.
         fetching = any(place.function == "rebuild_storage_fd" for place in stack)
         missing = None
         if fetching and isinstance(error, (EOFError, ConnectionError, FileNotFoundError)):

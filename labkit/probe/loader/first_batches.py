@@ -77,7 +77,7 @@ class FirstBatches:
         self.states.append({**handles.global_states(), **held})
 
     @uncounted
-    def fetched(self, index: Any, began: float, ended: bool) -> None:
+    def fetched(self, fetcher: Any, index: Any, began: float, ended: bool) -> None:
         """Count a fetch, and report the states and fingerprints that are due."""
         self.fetches += 1
         if self.fetches == 1 and self.in_worker:
@@ -95,6 +95,9 @@ class FirstBatches:
             else:
                 event.loader, event.epoch = self.key
             event.labels = self.labels or None
+            if self.stream and self.fetches == 1:
+                event.unsplit = streams.unsplit(fetcher)
+                event.knows_its_worker = streams.knows_its_worker
             emit(event)
             self.fingerprints = []
             self.labels = []

@@ -187,7 +187,7 @@ def _noting_next_index(original: Callable[..., Any]) -> Callable[..., Any]:
         if epoch is None or not epoch.indexed or exiting():
             return index
         try:
-            epoch.drawn.append(indices.as_list(index))
+            epoch.drawn.append(indices.packed(index))
             if not epoch.followed.has_lengths:
                 epoch.followed.has_lengths = True
                 register.report_lengths(iterator, epoch.about)

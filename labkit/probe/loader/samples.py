@@ -27,7 +27,7 @@ class SampleLog:
         ids = array("q")
         try:
             for batch in batches:
-                ids.fromlist(batch if type(batch) is list else list(batch))
+                ids.extend(batch)
         except (TypeError, OverflowError):
             self.keep_ids = False
             self.rows = array("q")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from .. import events
 from ..core import places
 from ..core.digests import digest
-from ..core.hooks import before_call
+from ..core.hooks import before_call, wrap
 from ..core.log import emit
 from ..core.process import in_a_group
 from ..core.walk import (
@@ -24,18 +25,34 @@ from ..core.walk import (
     names_used,
     walk,
 )
-from .survey import content
+from .survey import content, fingerprint
 
+UNSPLIT_SAMPLES = 16
 _LIBRARIES = ("datasets", "webdataset")
 _STAGES = re.compile(r"BufferShuffledExamplesIterable|detshuffle\d?|_shuffle|Shuffler\w*")
 _DRAWS = {"choice", "choices", "randint", "randrange", "integers", "multinomial"}
 _SWITCHES = re.compile(r"shuffl|random|permut|train", re.IGNORECASE)
 _CALLS = {"shuffle", "permutation", "randperm"}
+_ASK_FOR_THEMSELVES = ("torch", "torchdata", __name__.partition(".")[0])
+
+knows_its_worker = False
 
 
 def install() -> None:
     before_call("datasets.iterable_dataset", "IterableDataset.shard", _shard, optional=True)
     before_call("datasets.distributed", "split_dataset_by_node", _split_by_node, optional=True)
+    wrap("torch.utils.data._utils.worker", "get_worker_info", _worker_info)
+
+
+def _worker_info(original: Callable[[], Any]) -> Any:
+    """Note that a dataset has asked which worker it is in. One that never does cannot take a share."""
+    global knows_its_worker
+    info = original()
+    if info is not None and not knows_its_worker:
+        caller = sys._getframe(1).f_back
+        module = str(caller and caller.f_globals.get("__name__"))
+        knows_its_worker = module.partition(".")[0] not in _ASK_FOR_THEMSELVES
+    return info
 
 
 def _shard(dataset: Any, num_shards: Any = None, index: Any = None, *_: Any, **__: Any) -> None:
@@ -81,6 +98,16 @@ def _turns_it_off(node: Node) -> bool:
         and (value is None or (type(value) in (bool, int) and not value))
         for name, value in values.items()
     )
+
+
+def unsplit(fetcher: Any) -> list[str | None] | None:
+    """Return fingerprints of the whole batch from which Accelerate has just taken this rank's part."""
+    reading = getattr(fetcher, "dataset_iter", None)
+    is_split = is_a(fetcher.dataset, "accelerate.data_loader", "IterableDatasetShard")
+    if not is_split or type(reading) is not types.GeneratorType or reading.gi_frame is None:
+        return None
+    batch = reading.gi_frame.f_locals.get("current_batch", [])
+    return [fingerprint(sample) for sample in batch[:UNSPLIT_SAMPLES]]
 
 
 def labels(sample: Any) -> str | None:

@@ -166,7 +166,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *args: Any, **kwargs: Any
     finally:
         with guard:
             if first is not None:
-                first.fetched(args[0], began, ended=failed)
+                first.fetched(fetcher, args[0], began, ended=failed)
                 if first.has_seen_enough():
                     fetcher._labkit_first = None
                     fetcher.collate_fn = first.collate

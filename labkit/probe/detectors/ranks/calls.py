@@ -38,7 +38,7 @@ class _Rank:
         self.members: dict[str, list[int]] = {}  # The ranks of each group, by its name.
         # By group and function: the count, and the place and time of the latest call.
         self.calls: dict[tuple[str, str], tuple[int, tuple[str, int] | None, float]] = {}
-        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.models: list[weakref.ref[Any]] = []
         self.backward_passes = 0
         self.synced_logs: list[str] = []
         self.world_size = 0
@@ -76,7 +76,7 @@ def _joined_group(group: Any) -> None:
 
 
 def _wrapped_in_ddp(model: Any, *_: Any, **__: Any) -> None:
-    _rank.models.add(model)
+    _rank.models = [*(one for one in _rank.models if one() is not None), weakref.ref(model)]
 
 
 def _in_backward() -> bool:
@@ -130,49 +130,67 @@ def _buffers(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     return result
 
 
-def _backward(original: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
-    """Count a backward pass, and under DDP time its end, where it waits for the last gradients."""
-    calls: list[Any] = []
-    hook = None
-    with guard:
-        if kwargs.get("accumulate_grad") and not _in_backward():  # Checkpointing nests them.
-            _rank.backward_passes += 1
-            # DDP turns this off in a forward pass under `no_sync`.
-            model = next((one for one in _rank.models if one.require_forward_param_sync), None)
-            if model is not None and _count("backward", model.process_group):
-                hook = _at_the_end(
-                    losses[0], lambda: calls.append(timer.begin("backward", model.device))
-                )
-    try:
-        result = original(losses, *args, **kwargs)
-    finally:
-        if hook is not None:
-            hook.remove()
-    if calls and calls[0] is not None:
-        with guard:
-            timer.end(calls[0])
-    return result
-
-
-def _at_the_end(loss: Any, action: Callable[[], None]) -> Any:
-    """Have `action` run once every gradient is computed, and return the hook that sees to that.
+class _Pass:
+    """A backward pass under DDP. It is timed from when every gradient is computed.
 
     Autograd runs its queued callbacks in order. This one is queued at the first node, and DDP's, which
     waits for the all-reduce, at the last.
     """
+
+    def __init__(self, model: Any, node: Any) -> None:
+        self.device = model.device
+        self.call: Any = None
+        self.hook = node.register_prehook(self._queue)
+
+    def _queue(self, _: Any) -> None:
+        sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(self._begin)
+
+    def _begin(self) -> None:
+        try:
+            self.call = timer.begin("backward", self.device)
+        except Exception:
+            guard.caught()
+
+
+def _backward(original: Callable[..., Any], losses: Any, *args: Any, **kwargs: Any) -> Any:
+    """Count a backward pass, and under DDP time its end, where it waits for the last gradients."""
+    timed = None
+    try:
+        if kwargs.get("accumulate_grad") and not _in_backward():  # Checkpointing nests them.
+            _rank.backward_passes += 1
+            timed = _follow(losses[0])
+    except Exception:
+        guard.caught()
+    if timed is None:
+        return original(losses, *args, **kwargs)
+    try:
+        result = original(losses, *args, **kwargs)
+    finally:
+        timed.hook.remove()
+    try:
+        if timed.call is not None:
+            timer.end(timed.call)
+    except Exception:
+        guard.caught()
+    return result
+
+
+def _follow(loss: Any) -> _Pass | None:
+    """Count the all-reduce that a backward pass makes, if any, and prepare to time it."""
+    for reference in _rank.models:
+        model = reference()
+        # DDP turns this off in a forward pass under `no_sync`.
+        if model is not None and model.require_forward_param_sync:
+            break
+    else:
+        return None
+    if not _count("backward", model.process_group):
+        return None
     compiler = sys.modules.get("torch._dynamo.compiled_autograd")
     if getattr(compiler, "compiled_autograd_enabled", False):  # It would trace the hook.
         return None
     node = getattr(loss, "grad_fn", None)
-    if node is None:
-        return None
-
-    def guarded() -> None:
-        with guard:
-            action()
-
-    engine = sys.modules["torch"].autograd.Variable._execution_engine
-    return node.register_prehook(lambda _: engine.queue_callback(guarded))
+    return None if node is None else _Pass(model, node)
 
 
 def _logged(metric: Any, *_: Any, **__: Any) -> None:

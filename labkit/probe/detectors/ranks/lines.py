@@ -39,7 +39,7 @@ class Sampler(Background):
         while True:
             self.snapshots += 1
             jitter = 0.5 + self.snapshots * 0.618034 % 1
-            pause_s = PAUSE_S * jitter * min(12, 1 + self.snapshots / 100)
+            pause_s = PAUSE_S * jitter * min(12, 1 + self.snapshots / 50)
             if not self._wait(pause_s):
                 return
             tally = self.between if self.epoch is None or self.epoch.ended else self.during

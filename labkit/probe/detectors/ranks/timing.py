@@ -172,5 +172,8 @@ def _elements(batch: Any) -> int:
         batch = attributes(batch).get("data")
     if type(batch) is dict:
         batch = list(batch.values())
-    parts = batch[:8] if type(batch) in (list, tuple) else [batch]
-    return max((part.numel() for part in parts if is_tensor(part)), default=0)
+    largest = 0
+    for part in batch[:8] if type(batch) in (list, tuple) else [batch]:
+        if is_tensor(part):
+            largest = max(largest, part.numel())
+    return largest

@@ -49,10 +49,11 @@ class _Looks:
 
     def looked(self, now: float) -> None:
         self.first = self.first or now
-        self.due = now + min(1, max(0.03, (now - self.first) / 16))
+        self.due = now + min(1, max(0.03, (now - self.first) / 4))
 
-    def look_soon(self) -> None:
-        self.due = 0.0
+    def look_by(self, due: float) -> None:
+        """Bring the next look forward, since there is something to look for."""
+        self.due = min(self.due, due)
 
 
 looks = _Looks()

@@ -50,7 +50,7 @@ def install() -> None:
     wrap_in_family(MODULE, "_BaseDataLoaderIter", {"__init__": _begin, **hooks})
     replace(MODULE, "_BaseDataLoaderIter.__next__", _timed_next)
     replace(MODULE, "_BaseDataLoaderIter._next_index", _noting_next_index)
-    at_fork(after_in_parent=looks.look_soon)
+    at_fork(after_in_parent=lambda: looks.look_by(0))
     wrap("multiprocessing.process", "BaseProcess.start", _start_worker)
     after_call("multiprocessing.process", "BaseProcess.run", _at_exit)  # It may skip `atexit`.
     wrap("multiprocessing.reduction", "dump", _pickle)

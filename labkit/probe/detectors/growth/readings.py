@@ -23,6 +23,7 @@ from ...loader.epoch import looks
 from . import scan
 
 GROWN_MIB = 24
+SUSPECT_MIB = 4
 MAX_HELD = 300
 EVALUATION_BATCHES = {4**power + extra for power in range(1, 8) for extra in (0, 1)}
 
@@ -72,6 +73,10 @@ class Growth:
             self.report(grown + self._kept_batches(grown, level - self.floor))
         elif len(self.unsent) >= 4:
             self.report()
+
+    def is_suspect(self) -> bool:
+        """Return whether memory has risen at all. Until then, a rank's readings may be far apart."""
+        return bool(self.recent) and self.recent[-1] > self.floor + SUSPECT_MIB
 
     def report(self, grown: list[events.Grown] | None = None) -> None:
         if self.counts is not None and (self.unsent or grown is not None):
@@ -126,6 +131,8 @@ def _mark_batch(epoch: Any, batch: Any) -> None:
     growth.batches = looks.batches
     if growth.marked < growth.count:
         growth.mark(batch, from_worker=bool(epoch.workers))
+    if growth.is_suspect():
+        looks.look_by(growth.due)
 
 
 def _read_worker(fetcher: Any) -> None:

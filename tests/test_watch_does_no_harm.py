@@ -26,6 +26,7 @@ from helpers import (
 )
 
 import labkit
+from labkit.measure.launch import supervise
 from labkit.measure.records import saved
 
 WATCH = [*LABKIT, "watch", "--out", "run"]
@@ -298,6 +299,19 @@ def test_a_second_sweep_leaves_a_live_run_alone(small):
         first.join()
     only(outcome[0])
     assert list(labkit.load("runs").summary["status"]) == ["ok", "ok"]
+
+
+def test_an_interrupt_while_a_run_is_tidied_up_does_not_lose_it(small, monkeypatch):
+    close = supervise._Session.close
+
+    def interrupted(session):
+        close(session)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(supervise._Session, "close", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        labkit.run(small, ranks=1, label="kept")
+    assert list(labkit.last_results().summary["label"]) == ["kept"]
 
 
 @full

@@ -150,10 +150,12 @@ def conclude(work: Callable[[Control], list[Run]]) -> Results:
     """Do the work and return its results, with a warning for each run that did not succeed."""
     control = Control()
     remember(control)
-    control.runs[:] = work(control)
-    results = Results(control.runs)
-    if control.interrupted:
+    runs = work(control)
+    if control.interrupted:  # A second interrupt may have kept the last run from being returned.
+        control.runs[:] = {run.id: run for run in runs + control.runs}.values()
         raise Interrupted
+    control.runs[:] = runs
+    results = Results(runs)
     failed = results.summary[results.summary["status"] != "ok"]
     messages = [
         f"A run ended with status {status!r}: {error.splitlines()[-1]} (see summary.error)"

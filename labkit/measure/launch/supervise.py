@@ -208,9 +208,8 @@ class _Session:
             if self.keeper is not None and (self.watching or self.ending is None):
                 self.recorder.step(self.keeper)
             self._report_leftovers()
-            runs_freely = self.watching and not (
-                self.job.steer or self.stop_asked or "code" in news
-            )
+            is_ending = self.stop_asked or "code" in news
+            runs_freely = self.watching and not self.job.steer and not is_ending
             if len(self.run.memory) > shown:
                 shown = len(self.run.memory)
                 if self.job.review and self.keeper and runs_freely:

@@ -58,9 +58,7 @@ class Mailbox:
         self._bell: int | None = None
         if create:
             self.path.write_bytes(b" " * 3 * _PART)
-            with contextlib.suppress(
-                AttributeError, OSError
-            ):  # Windows has no named pipes as files.
+            with contextlib.suppress(AttributeError, OSError):  # Windows has no `mkfifo`.
                 os.mkfifo(scratch / BELL)
                 self._bell = os.open(scratch / BELL, os.O_RDWR | os.O_NONBLOCK)
         self._file = self.path.open("r+b", buffering=0)

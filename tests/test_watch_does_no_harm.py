@@ -119,6 +119,42 @@ def test_sigterm_arrives_once_and_the_checkpoint_is_whole(whom, shell):
     assert "failed" not in report
 
 
+FAILS_AND_LINGERS = """
+    import atexit, os, time
+    from pathlib import Path
+    from torch.utils.data import DataLoader
+
+    atexit.register(time.sleep, 30)
+    atexit.register(Path("failed").touch)
+    loader = DataLoader(range(9999), num_workers=1, collate_fn=lambda _: os.getpid(),
+                        multiprocessing_context="fork")
+    for step, worker in enumerate(loader):
+        time.sleep(0.01)
+        if step == 10:
+            {}
+"""
+ENDS_ITS_WORKER = "os.system(f'kill -TERM {worker}')"
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("failure", "delay_s", "words"),
+    [
+        (ENDS_ITS_WORKER, 0, "as asked"),
+        pytest.param(ENDS_ITS_WORKER, 2, "a rank crashed (RuntimeError", marks=full),
+        ("1 / 0", 0, "a rank crashed (ZeroDivisionError"),
+    ],
+)
+def test_a_stop_that_reaches_a_worker_first_is_no_crash(failure, delay_s, words):
+    script = write("train.py", FAILS_AND_LINGERS.format(failure))
+    watcher = subprocess.Popen([*WATCH, "--", sys.executable, script], stderr=subprocess.PIPE)
+    wait_for(Path("failed").exists)
+    time.sleep(delay_s)
+    watcher.terminate()
+    watcher.communicate(timeout=60)
+    assert words in repr(labkit.load("run")).splitlines()[0]
+
+
 @pytest.mark.alone
 def test_seconds_asks_first_and_spares_the_reader_of_a_pipe():
     done = call([*WATCH, "--seconds", "1", "--", *in_a_shell("| cat > log; echo done")])

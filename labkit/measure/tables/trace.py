@@ -159,7 +159,9 @@ class Trace:
         meta = self.meta
         ranks = {event.pid for event in self.all(events.Loader)}
         for error in self.all(events.Error):
-            if error.during == "uncaught" and error.pid in ranks and error.t < self.run.stopped_at:
+            # A stop from outside can end a worker or a peer up to a second before labkit notes it.
+            when = error.t + (1 if error.cause in ("worker-killed", "worker-gone", "peer") else 0)
+            if error.during == "uncaught" and error.pid in ranks and when < self.run.stopped_at:
                 return error.text.strip().splitlines()[-1]
         whole = not ("incomplete" in meta or meta.get("log_full") or self.run.lacks("open epochs"))
         if whole and meta["status"] == "ok" and "stopped_s" not in meta:

@@ -125,7 +125,7 @@ FAILS_AND_LINGERS = """
     from torch.utils.data import DataLoader
 
     atexit.register(time.sleep, 30)
-    atexit.register(Path("failed").touch)
+    atexit.register(Path("ready").touch)
     loader = DataLoader(range(9999), num_workers=1, collate_fn=lambda _: os.getpid(),
                         multiprocessing_context="fork")
     for step, worker in enumerate(loader):
@@ -147,8 +147,7 @@ ENDS_ITS_WORKER = "os.system(f'kill -TERM {worker}')"
 )
 def test_a_stop_that_reaches_a_worker_first_is_no_crash(failure, delay_s, words):
     script = write("train.py", FAILS_AND_LINGERS.format(failure))
-    watcher = subprocess.Popen([*WATCH, "--", sys.executable, script], stderr=subprocess.PIPE)
-    wait_for(Path("failed").exists)
+    watcher = started([*WATCH, "--", sys.executable, script])
     time.sleep(delay_s)
     watcher.terminate()
     watcher.communicate(timeout=60)

@@ -17,6 +17,8 @@ import labkit
 ROOT = Path(__file__).parents[1]
 CASES, FIXTURES = ROOT / "tests/cases", ROOT / "tests/fixtures"
 LABKIT = [sys.executable, "-m", "labkit"]
+CALM_EXIT = [f"PYTHON_EXEC={ROOT}/tests/calm_exit/python", f"TESTS_PYTHON={sys.executable}"]
+TORCHRUN = ["env", *CALM_EXIT, sys.executable, "-m", "torch.distributed.run"]
 full = pytest.mark.full
 
 
@@ -66,7 +68,7 @@ def torchrun(*options):
     """torchrun with a file for its rendezvous, so that no test listens beyond loopback."""
     return [
         *("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", f"STORE={Path('store').absolute()}"),
-        *(sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"),
+        *(*CALM_EXIT, sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file"),
         f"--rdzv-endpoint={Path('rendezvous').absolute()}",
         *(options or ["--nproc-per-node=2"]),
@@ -148,7 +150,7 @@ def watch_with_a_port(packages, *script, out="run"):
     for package in packages:
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")
-    ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    ranks = [*TORCHRUN, "--nproc-per-node=2"]
     command = [*LABKIT, "watch", "--out", out, "--seconds", "400", "--", *ranks, *script]
     # torchrun's store listens on every interface, so it gets a network that has only loopback.
     done = call(isolated("ip link set lo up", command, kind="--net"))

@@ -2,7 +2,7 @@ import re
 import sys
 
 import pytest
-from helpers import CASES, LABKIT, call, full, only, problems, write
+from helpers import CASES, LABKIT, call, full, only, problems, torchrun, write
 from known_cases import saved_file
 
 import labkit
@@ -109,6 +109,19 @@ def test_a_crash_at_a_workers_exit_blames_no_sample_and_is_a_problem_only_if_the
     assert "one by one" not in found.fix
     assert results.summary["exit_code"][0] == script_fails
     assert ("worker-killed" in set(problems(results)["code"])) == script_fails
+
+
+def test_under_torchrun_the_error_is_that_of_the_rank_that_died_first():
+    script = """\
+        import os, resource, time
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if os.environ["RANK"] == "1":
+            os.abort()
+        time.sleep(60)
+        """
+    (error,) = labkit.watch([*torchrun(), write("job.py", script)]).summary["error"]
+    assert re.fullmatch(r"ChildFailedError: Signal 6 \(SIGABRT\) received by PID \d+", error)
 
 
 def test_the_scripts_own_faulthandler_keeps_its_dump(capfd):

@@ -1,5 +1,6 @@
 """A real kernel runs an experiment, something is killed, and nothing may be left."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -84,6 +85,17 @@ def victims(moment):
         return next(parent for parent in worker.parents() if parent.pid in ranks), worker
 
 
+def left_in_shared_memory(before, ours):
+    """The new files in /dev/shm, but for those that another test's live processes have mapped."""
+    new = {entry.inode() for entry in os.scandir("/dev/shm") if entry.name not in before}
+    for process in psutil.process_iter() if new else []:
+        if process not in ours:
+            with contextlib.suppress(OSError):
+                lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+                new -= {int(line.split()[4]) for line in lines if " /dev/shm/" in line}
+    return new
+
+
 @pytest.mark.parametrize(("fault", "launcher", "method", "moment"), MATRIX)
 def test_nothing_is_left_and_the_next_run_works(kernel, temporary, fault, launcher, method, moment):
     manager, client = kernel
@@ -136,7 +148,7 @@ def test_nothing_is_left_and_the_next_run_works(kernel, temporary, fault, launch
                 lambda: (
                     running(family) in ([], spared)
                     and not list(temporary.iterdir())
-                    and set(os.listdir("/dev/shm")) <= segments
+                    and not left_in_shared_memory(segments, [caller, *family])
                 ),
                 patience,
             )

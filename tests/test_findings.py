@@ -32,15 +32,27 @@ LIVE = (
     "kept_alive",
     "split_by_hand",
 )
+# These findings rest on times, which other tests would disturb.
+TIMED = (
+    "loader-bottleneck",
+    "slow-rank",
+    "slow-worker-start",
+    "threads-oversubscribed",
+    "too-many-workers",
+    "workers-on-one-core",
+)
 
 
 def sources(*names, live=()):
     """Each name with its saved run, and with a live one."""
-    return [
-        pytest.param(name, is_live, id=f"{name}-{'live' if is_live else 'saved'}", marks=marks)
-        for name in names
-        for is_live, marks in ((False, [pytest.mark.quick]), (True, [] if name in live else [full]))
-    ]
+    found = []
+    for name in names:
+        found.append(pytest.param(name, False, id=f"{name}-saved", marks=pytest.mark.quick))
+        marks = [] if name in live else [full]
+        if name in EXPECTED and EXPECTED[name]["finding"] in TIMED:
+            marks.append(pytest.mark.alone)
+        found.append(pytest.param(name, True, id=f"{name}-live", marks=marks))
+    return found
 
 
 def run_of(name, is_live, *arguments):

@@ -31,7 +31,9 @@ _CAUSES: dict[events.Cause, str] = {
     "worker-killed": r"is killed by signal: [\w ]+",
     "no-shard": r"fewer shards than workers",
     "worker-gone": r"exited unexpectedly",
-    "rank-killed": r"process \d+ terminated with signal \w+|Signal \d+ \(\w+\) received by PID \d+",
+    # torchrun lists the ranks that it ended itself before the "Root Cause".
+    "rank-killed": r"process \d+ terminated with signal \w+|"
+    r"Signal \d+ \(\w+\) received by PID \d+(?![\s\S]*Root Cause)",
 }
 _SENTENCES = {
     "main-guard": "a process tried to start another while it was still importing the script",
@@ -82,7 +84,8 @@ def record(error: BaseException, during: events.During, loader: Any = None) -> N
         where = lines[0] if lines else None
         kind = type(error).__name__
         if WATCHING:
-            text = f"{kind} at {where}" + (f": {phrase}" if phrase else "")
+            text = f"{kind} at {where}" if where else kind
+            text += f": {phrase}" if phrase else ""
         else:
             whole = traceback.format_exception(type(error), error, error.__traceback__)
             text = "".join(whole)[-20_000:]

@@ -10,7 +10,7 @@
 # - build a loader from processes and queues that behaves like torch's,
 # - explain `prefetch_factor`, and why a worker's error appears in your loop.
 #
-# It takes about 50 minutes.
+# It takes about 45 minutes.
 
 # %%
 import labkit

@@ -339,6 +339,12 @@ lab.questions()
 # normalisation does use the other samples, and on each rank it sees only that rank's batch. A model
 # that is too large for one GPU needs other tools, such as FSDP, which gives each rank only a part of
 # the weights.
+#
+# On a busy machine, a gloo script can finish its training and then crash as it exits, with "terminate
+# called without an active exception". The cause is in torch. DDP imports `torch.distributed.nn`, and
+# that module holds on to any process group that exists by then. So gloo's threads are still running
+# while Python shuts down. To avoid this, put `import torch.distributed.nn` at the top of your script,
+# and let the model be freed before `destroy_process_group`, as it is when `main()` returns.
 
 # %% [markdown]
 # ## Further reading

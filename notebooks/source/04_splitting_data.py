@@ -152,6 +152,7 @@ joined.epochs[["rank", "batches", "complete", "weights"]]
 # %%writefile lesson_join.py
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # For a clean exit: see the end of lesson 3.
 
 
 def train(kind):

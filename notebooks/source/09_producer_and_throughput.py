@@ -197,6 +197,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # For a clean exit: see the end of lesson 3.
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -216,6 +217,7 @@ for step, inputs in enumerate(DataLoader(data, 8, sampler=DistributedSampler(dat
     optimizer.step()
     if dist.get_rank() == 0:
         upload(step, model.module.weight.detach())
+del model
 dist.barrier()
 dist.destroy_process_group()
 

@@ -321,6 +321,7 @@ def test_batches_that_are_taken_in_bursts_are_read_in_bursts():
 
 
 @full
+@pytest.mark.alone
 def test_a_mapped_file_does_not_count_against_the_limit():
     top = (
         "import numpy; open('big', 'wb').truncate(2**30); data.big = numpy.memmap('big', mode='r')"

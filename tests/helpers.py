@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 CASES, FIXTURES = ROOT / "tests/cases", ROOT / "tests/fixtures"
 LABKIT = [sys.executable, "-m", "labkit"]
 CALM_EXIT = [f"PYTHON_EXEC={ROOT}/tests/calm_exit/python", f"TESTS_PYTHON={sys.executable}"]
-TORCHRUN = ["env", *CALM_EXIT, sys.executable, "-m", "torch.distributed.run"]
+TWO_RANKS = ["env", *CALM_EXIT, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 full = pytest.mark.full
 
 
@@ -150,8 +150,7 @@ def watch_with_a_port(packages, *script, out="run"):
     for package in packages:
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")
-    ranks = [*TORCHRUN, "--nproc-per-node=2"]
-    command = [*LABKIT, "watch", "--out", out, "--seconds", "400", "--", *ranks, *script]
+    command = [*LABKIT, "watch", "--out", out, "--seconds", "400", "--", *TWO_RANKS, *script]
     # torchrun's store listens on every interface, so it gets a network that has only loopback.
     done = call(isolated("ip link set lo up", command, kind="--net"))
     assert done.returncode == 0, done.stderr

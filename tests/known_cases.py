@@ -10,7 +10,7 @@ import json
 import sys
 
 import pytest
-from helpers import CASES, FIXTURES, LABKIT, TORCHRUN, call, isolated, torchrun
+from helpers import CASES, FIXTURES, LABKIT, TWO_RANKS, call, isolated, torchrun
 
 import labkit
 
@@ -34,7 +34,7 @@ def live(name, *arguments):
         None: [sys.executable],
         "python": [sys.executable],
         "torchrun": torchrun(),
-        WITH_A_PORT: [*TORCHRUN, "--nproc-per-node=2"],
+        WITH_A_PORT: TWO_RANKS,
     }[case.get("launcher")]
     command = [*launcher, CASES / f"{name}.py", *arguments]
     seconds = 120 if arguments else case.get("seconds", 120)

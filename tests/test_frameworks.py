@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CASES, LABKIT, ROOT, TORCHRUN, call, full, isolated, only, problems, write
+from helpers import CASES, LABKIT, ROOT, TWO_RANKS, call, full, isolated, only, problems, write
 
 import labkit
 
@@ -25,7 +25,7 @@ FAULTS = {
 def watch(package, *script):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"needs {package}")
-    launcher = [sys.executable] if package == "lightning" else [*TORCHRUN, "--nproc-per-node=2"]
+    launcher = [sys.executable] if package == "lightning" else TWO_RANKS
     command = [*LABKIT, "watch", "--out", "run", "--", *launcher, *script]
     # Their stores listen on every interface, so they get a network that has only loopback.
     done = call(isolated("ip link set lo up", command, kind="--net"))

@@ -48,11 +48,12 @@ def test_a_generated_script_ends_the_threads_of_gloo(script):
     [
         ("04_splitting_data", "lesson_join.py"),
         ("03_first_ddp_script", "hello.py"),
+        ("03_first_ddp_script", "my_ddp.py"),
         ("09_producer_and_throughput", "lesson_upload.py"),
     ],
 )
 def test_a_lessons_script_ends_the_threads_of_gloo(stem, file):
     header = f"%%writefile {file}\n"
-    (cell,) = (cell for cell in make(stem, "learner").cells if cell.source.startswith(header))
+    (cell,) = (cell for cell in make(stem, "solution").cells if cell.source.startswith(header))
     first, second = threads_after_the_group(cell.source.removeprefix(header), ranks=2)
     assert "gloo" not in first + second

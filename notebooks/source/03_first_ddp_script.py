@@ -151,6 +151,7 @@ for ax, column, title in zip(
 # %%writefile my_ddp.py
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # For a clean exit: see the end of this lesson.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -183,6 +184,7 @@ if __name__ == "__main__":
 # %%writefile my_ddp.py
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # For a clean exit: see the end of this lesson.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -343,8 +345,9 @@ lab.questions()
 # On a busy machine, a gloo script can finish its training and then crash as it exits, with "terminate
 # called without an active exception". The cause is in torch. DDP imports `torch.distributed.nn`, and
 # that module holds on to any process group that exists by then. So gloo's threads are still running
-# while Python shuts down. To avoid this, put `import torch.distributed.nn` at the top of your script,
-# and let the model be freed before `destroy_process_group`, as it is when `main()` returns.
+# while Python shuts down. Exercise 1 avoids this in two ways, and you need both. It imports
+# `torch.distributed.nn` at the top, before there is a group. And its model is a local variable of
+# `main()`, so the model is gone before `destroy_process_group` is called.
 
 # %% [markdown]
 # ## Further reading

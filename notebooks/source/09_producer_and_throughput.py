@@ -217,7 +217,7 @@ for step, inputs in enumerate(DataLoader(data, 8, sampler=DistributedSampler(dat
     optimizer.step()
     if dist.get_rank() == 0:
         upload(step, model.module.weight.detach())
-del model
+del model  # Also for a clean exit.
 dist.barrier()
 dist.destroy_process_group()
 

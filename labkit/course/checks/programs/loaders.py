@@ -84,7 +84,7 @@ def observe(load: Load, trial: str, workers: int, prefetch: int) -> dict[str, An
         seen["reads"] = len(reads)
         seen["readers"] = len({pid for _, pid, _ in reads} - {str(os.getpid())})
     for child in multiprocessing.active_children():
-        child.kill()
+        child.terminate()  # A SIGKILL would count as a crash, and stop the run.
     return seen
 
 

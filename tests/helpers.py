@@ -116,15 +116,20 @@ def only(results):
 
 @contextlib.contextmanager
 def busy_machine():
-    """Six busy processes for each core."""
-    spin = [sys.executable, "-c", "while True: pass"]
-    load = [subprocess.Popen(spin) for _ in range(6 * os.cpu_count())]
+    """Six busy processes for each core. They end with their input, if the tests are killed."""
+    code = (
+        "import sys, threading\n"
+        "threading.Thread(target=exec, args=['while True: pass', {}], daemon=True).start()\n"
+        "sys.stdin.read()"
+    )
+    spin = [sys.executable, "-c", code]
+    load = [subprocess.Popen(spin, stdin=subprocess.PIPE) for _ in range(6 * os.cpu_count())]
     try:
         yield
     finally:
         for process in load:
             process.kill()
-            process.wait()
+            process.communicate()
 
 
 @contextlib.contextmanager

@@ -3,10 +3,11 @@
 Both systems: labkit and its probe see that system's `sys.platform`, and find no /proc. Processes
 start by spawn, torch shares tensors by file name, and psutil gives no PSS.
 macOS: psutil refuses the USS of other processes.
-Windows: there is no fork and no forkserver.
+Windows: there is no fork and no forkserver, and a worker's pipes close when it exits.
 """
 
 import collections
+import contextlib
 import os
 import subprocess
 import sys
@@ -41,6 +42,20 @@ def begin(system):
     _limit_start_methods(system)
     _limit_psutil(system)
     _take_creation_flags()
+    if system == "Windows" and "--multiprocessing-fork" in sys.orig_argv:
+        _keep_pipes_private()
+
+
+def _keep_pipes_private():
+    """Keep a spawned worker's pipes from torch_shm_manager, a helper that Windows does not have.
+
+    The helper outlives the worker. If it holds the pipe that tells of the worker's exit, the
+    DataLoader waits 5 s for that worker. macOS has the helper, so its imitation keeps the wait.
+    """
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if descriptor > 2:
+            with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
+                os.set_inheritable(descriptor, False)
 
 
 def _keep_on_loopback(event, _):

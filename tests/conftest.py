@@ -57,7 +57,10 @@ def pytest_collection_modifyitems(config, items):
         usual = {item: is_usual(item, seen) for item in items}
         config.hook.pytest_deselected(items=[item for item in items if not usual[item]])
         items[:] = filter(usual.get, items)
-    if "PYTEST_XDIST_WORKER" in os.environ:  # Last, so that they wait for the others only once.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # First, since one worker gets them all, and would else go on long after the others.
+        items.sort(key=lambda item: item.get_closest_marker("long") is None)
+        # Last, so that they wait for the others only once.
         items.sort(key=lambda item: item.get_closest_marker("alone") is not None)
     reason = gpu.why_no_cuda()
     for item in items:

@@ -110,6 +110,7 @@ def imitated(request):
 
 
 @full
+@pytest.mark.long
 @pytest.mark.parametrize("stem", STEMS)
 def test_a_lesson_runs_and_its_exercises_are_checked_live(imitated, stem):
     system, python = imitated

@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if not usual[item]])
         items[:] = filter(usual.get, items)
     if "PYTEST_XDIST_WORKER" in os.environ:
-        # First, since one worker gets them all, and would else go on long after the others.
+        # First, since one worker gets them all, and would otherwise end long after the others.
         items.sort(key=lambda item: item.get_closest_marker("long") is None)
         # Last, so that they wait for the others only once.
         items.sort(key=lambda item: item.get_closest_marker("alone") is not None)

@@ -114,16 +114,19 @@ def only(results):
     return row
 
 
+SIX_PER_CORE = 6 * os.cpu_count()
+
+
 @contextlib.contextmanager
-def busy_machine():
-    """Six busy processes for each core. They end with their input, if the tests are killed."""
+def busy_machine(processes=SIX_PER_CORE, **options):
+    """Keep processes spinning, with `Popen`'s options. They also end if the tests are killed."""
     code = (
         "import sys, threading\n"
         "threading.Thread(target=exec, args=['while True: pass', {}], daemon=True).start()\n"
         "sys.stdin.read()"
     )
     spin = [sys.executable, "-c", code]
-    load = [subprocess.Popen(spin, stdin=subprocess.PIPE) for _ in range(6 * os.cpu_count())]
+    load = [subprocess.Popen(spin, stdin=subprocess.PIPE, **options) for _ in range(processes)]
     try:
         yield
     finally:

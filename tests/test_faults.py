@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import LABKIT, dataset, full, only, python, running, wait_for, write
+from helpers import LABKIT, busy_machine, dataset, full, only, python, running, wait_for, write
 from jupyter_client.manager import start_new_kernel
 
 import labkit
@@ -306,13 +306,7 @@ def test_time_that_the_host_gave_to_other_virtual_machines_counts_as_other_work(
 
 @full
 def test_results_taken_on_a_busy_machine_say_so(small):
-    spin = [sys.executable, "-c", "while True: pass"]
-    loads = [subprocess.Popen(spin) for _ in range(host.system.cores())]
-    try:
+    with busy_machine(host.system.cores()):
         results = labkit.run(small, ranks=1, num_workers=0, epochs=60)
-    finally:
-        for load in loads:
-            load.kill()
-            load.wait()
     assert only(results)["busy"]
     assert "machine was busy" in repr(results)

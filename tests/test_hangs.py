@@ -8,7 +8,19 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import CASES, LABKIT, dataset, full, only, problems, running, torchrun, wait_for, write
+from helpers import (
+    CASES,
+    LABKIT,
+    busy_machine,
+    dataset,
+    full,
+    only,
+    problems,
+    running,
+    torchrun,
+    wait_for,
+    write,
+)
 from known_cases import saved_file
 
 import labkit
@@ -168,17 +180,9 @@ def test_a_rank_that_waits_for_one_that_has_exited():
 @full
 def test_a_crowded_machine_gives_no_alarm(capfd):
     # Linux may share the cores out between sessions, so each of these gets its own.
-    load = [
-        subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
-        for _ in range(20 * os.cpu_count())
-    ]
-    try:
+    with busy_machine(20 * os.cpu_count(), start_new_session=True):
         began = time.time()
         results = labkit.watch([sys.executable, CASES / "silent_server.py", "--fixed"])
-    finally:
-        for process in load:
-            process.kill()
-            process.wait()
     assert time.time() - began > silence.PATIENCE_S
     assert not {"hang", "memory-grows", "worker-killed"} & set(problems(results)["code"])
     assert "No rank has had a batch" not in capfd.readouterr().err

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -86,8 +87,16 @@ def victims(moment):
 
 
 def left_in_shared_memory(before, ours):
-    """The new files in /dev/shm, but for those that another test's live processes have mapped."""
-    new = {entry.inode() for entry in os.scandir("/dev/shm") if entry.name not in before}
+    """The new files in /dev/shm, but for those that another test's processes made or have mapped.
+
+    Under the imitation of macOS, a batch that waits in a queue is a file that nobody has mapped.
+    """
+    pids = {process.pid for process in ours} | {event["pid"] for event in events()}
+    new = set()
+    for entry in os.scandir("/dev/shm"):
+        maker = re.match(r"torch_(\d+)_", entry.name)
+        if entry.name not in before and (maker is None or int(maker[1]) in pids):
+            new.add(entry.inode())
     for process in psutil.process_iter() if new else []:
         if process not in ours:
             with contextlib.suppress(OSError):

@@ -35,6 +35,22 @@ def test_each_split_reads_every_sample_once(small, split, dataset, samples):
     assert results.epochs.query("epoch == 1")["weights"].nunique() == 1
 
 
+@pytest.mark.parametrize("settings", [{"split": "slice"}, {"dataset": "stream"}], ids=str)
+def test_a_wait_for_a_rank_that_labkit_holds_is_in_no_figure(small, settings):
+    """Rank 1 runs out first, and is held for 2 s. Rank 0 cannot finish its last step without it."""
+    results = labkit.run(small, samples=81, batch_size=10, epochs=3, **settings)
+    (run,) = results.runs
+    holds = [event for event in run.events if event["event"] == "hold"]
+    stalled_s = sum(
+        abs(one["t"] - other["t"]) for one, other in zip(holds[::2], holds[1::2], strict=True)
+    )
+    elapsed_s = holds[-1]["t"] - min(e["t"] for e in run.events if e["event"] == "loader")
+    assert stalled_s > 3
+    timed_s = results.epochs.groupby("rank")["seconds"].sum().max()
+    assert timed_s < elapsed_s - stalled_s / 2
+    assert results.findings.empty
+
+
 def test_padding_is_a_note_and_a_frozen_order_a_problem(small):
     results = labkit.run(small, samples=61, epochs=2, set_epoch=False)
     found = dict(results.findings[["code", "severity"]].values)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, dataset, full, only, problems, torchrun, write
@@ -145,3 +146,28 @@ def test_a_finding_quotes_the_worst_loader_of_a_line_and_one_rank_may_look_first
         """
     (message,) = problems(watch(source))["message"]
     assert message.startswith("2,000 of the 2,000 samples read in epoch 0")
+
+
+IDLE_WORKER = """
+    import time
+    from pathlib import Path
+    from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+    class OneShard(IterableDataset):
+        def __iter__(self):
+            if get_worker_info().id == 1:
+                yield from range(5)
+
+    given = [time.time() for _ in DataLoader(OneShard(), num_workers=2)]
+    Path("first").write_text(str(given[0]))
+"""
+
+
+def test_a_reading_of_memory_before_the_first_batch_does_not_delay_it():
+    results = watch(IDLE_WORKER)
+    (run,) = results.runs
+    latest = {event["event"]: event for event in run.events}
+    held_s = latest["epoch"]["held_s"]
+    with_the_reading_s = float(Path("first").read_text()) - latest["iter"]["began"]
+    assert held_s > 0
+    assert only(results)["first_batch_s"] <= with_the_reading_s - held_s

@@ -27,7 +27,7 @@ def timeline(results: Results, ax: Axes | None = None, *, epoch: int = 0) -> Axe
     for phase, name, colour in zip(PHASES, _PHASES, _PHASE_COLOURS, strict=True):
         ax.barh(range(len(rows)), rows[phase].fillna(0), 0.7, left=left, color=colour, label=name)
         left = left + rows[phase].fillna(0)
-    ax.set_yticks(range(len(rows)), [style.process_name(row) for row in rows.itertuples()])
+    ax.set_yticks(range(len(rows)), [_process_name(row) for row in rows.itertuples()])
     ax.set_ylim(max(3, len(rows)) - 0.5, -0.5)
     if rows.empty:
         style.nothing(ax, f"no worker was started in epoch {epoch}")
@@ -117,9 +117,7 @@ def gpu_processes(results: Results, ax: Axes | None = None) -> Axes:
         ax.legend(frameon=False, loc="lower right")
     causes = rows["cuda_cause"].fillna("cause not seen") + "\n" + rows["cuda_where"].fillna("")
     ax.bar_label(bars, [style.plain(cause) for cause in causes], fontsize=10, padding=6)
-    names = [
-        f"GPU {row.device}: {style.process_name(row)}\nPID {row.pid}" for row in rows.itertuples()
-    ]
+    names = [f"GPU {row.device}: {_process_name(row)}\nPID {row.pid}" for row in rows.itertuples()]
     ax.set_yticks(range(len(rows)), names, fontsize=11)
     ax.invert_yaxis()
     for boundary in np.flatnonzero(np.diff(rows["device"].to_numpy(float))):
@@ -132,3 +130,10 @@ def gpu_processes(results: Results, ax: Axes | None = None) -> Axes:
         ax.set_xticks([])
     name = "GPU memory (MiB)" if sized else "One block per context; its size was not measured"
     return style.finish(ax, run, "Who is on each GPU, and why", name)
+
+
+def _process_name(row: Any) -> str:
+    rank = "" if pd.isna(row.rank) else f"rank {row.rank}"
+    if row.role == "worker":
+        return f"worker {row.worker} of {rank or 'producer'}"
+    return rank if row.role == "rank" else row.role

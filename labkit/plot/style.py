@@ -130,13 +130,6 @@ def one_run(results: Results) -> Results:
     return results[-1:]
 
 
-def process_name(row: Any) -> str:
-    rank = "" if pd.isna(row.rank) else f"rank {row.rank}"
-    if row.role == "worker":
-        return f"worker {row.worker} of {rank or 'producer'}"
-    return rank if row.role == "rank" else row.role
-
-
 def measured(results: Results, column: str) -> pd.DataFrame:
     """Return the summary's rows that have this figure, and whose figure holds."""
     check_choice("figure", column, MEASURES)

@@ -36,6 +36,7 @@ LOST = b"!"
 SALT = "salt"  # From the caller: the salt of the job's digests.
 HOLD = "hold-{pid}"  # A rank makes this folder, and waits until the caller has removed it.
 BELL = "bell"  # A named pipe. The rank then writes a byte to it, which wakes the caller.
+LATEST_HOLD = "latest-hold"  # A folder whose two timestamps say when that wait began and ended.
 # The caller asks every process about a topic by making the request a byte longer. Each process
 # replies with JSON: the request's length, and its answer.
 REQUEST = "request-{topic}"

@@ -301,7 +301,7 @@ class Progress(InEpoch, name="progress"):
 @dataclass
 class EpochState(Progress, name="epoch"):
     first_batch: float | None
-    held_s: float  # Spent waiting for a reading of memory.
+    held_s: float  # Spent waiting for a reading of memory, or for a rank that did.
     training: bool  # Gradients were on.
     complete: bool
     ended: bool

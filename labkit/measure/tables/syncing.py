@@ -67,11 +67,14 @@ def syncing(trace: Trace) -> Syncing | None:
         seconds += stands_for[number] * _overlap_s((began, until), epochs)
         in_epoch = any(first <= began <= end for first, end in epochs)
         meetings.append(Meeting(stands_for[number], same, _waits_s(same, following), in_epoch))
-    if seconds <= 0 or not any(meeting.in_epoch for meeting in meetings):
+    # The epochs include the pauses in which memory was read, which are no training time.
+    whole_s = sum(end - first for first, end in epochs)
+    held_s = sum(e.state.held_s for e in trace.main_epochs if e.pid == pid and e.state)
+    if seconds <= 0 or whole_s <= held_s or not any(meeting.in_epoch for meeting in meetings):
         return None
     if trace.finished and set(stands_for.values()) == {1} and len(meetings) == len(calls):
-        seconds = sum(end - first for first, end in epochs)
-    return Syncing(meetings, seconds, pid)
+        seconds = whole_s
+    return Syncing(meetings, seconds * (1 - held_s / whole_s), pid)
 
 
 def _epochs(trace: Trace) -> tuple[int, list[Period]]:

@@ -8,23 +8,21 @@ Before its workers go it is `measured`: the rank waits while the caller reads ev
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 import itertools
 import os
 import sys
 import threading
-import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import channels, events
-from ..core import callbacks, log, own_job, progress
+from ..core import callbacks, hold, log, own_job, progress
 from ..core.garbage import uncounted
 from ..core.hooks import wrap
-from ..core.log import TUNING, WATCHING, clock, emit, guard, scratch_file, stop_recording
+from ..core.log import TUNING, WATCHING, clock, emit, guard
 from ..core.process import stage
 from ..core.walk import is_tensor
 from . import pinning, survey
@@ -130,7 +128,8 @@ class Epoch:
             self.samples += rows_in(batch) or self.about.batch_size or 1
         self.given = now
         if self.first_batch is None:
-            self.first_batch = now
+            # If a stream's worker gets nothing, memory may have been read already.
+            self.first_batch = now - self.held_s
         else:
             self.wait_s += now - self.asked
         self._put_progress(self.batches, self.samples, self.wait_s, now)
@@ -207,7 +206,7 @@ class Epoch:
         self.followed.measured = True
         stage("training")
         callbacks.memory_is_read()
-        _hold(events.Hold(*self.key, workers=self.workers, last=last))
+        hold.wait(events.Hold(*self.key, workers=self.workers, last=last))
         held_s = clock() - began
         _held_s += held_s
         if not self.ended:
@@ -293,33 +292,6 @@ def _count_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     global _backward_passes
     _backward_passes = (_backward_passes or 0) + 1
     return original(*args, **kwargs)
-
-
-def _hold(event: events.Hold) -> None:
-    """Wait until the caller has read every process's memory, or has taken too long."""
-    ticket = scratch_file(channels.HOLD)
-    try:
-        os.mkdir(ticket)  # A folder, because making one takes no descriptor.
-    except FileExistsError:
-        return  # Another thread is waiting for a reading.
-    except OSError as error:
-        return stop_recording(error)
-    deadline = clock() + (3 if WATCHING else 300)
-    if emit(event):
-        _ring()
-        while os.path.exists(ticket) and clock() < deadline:
-            time.sleep(0.001)
-    with contextlib.suppress(OSError):
-        os.rmdir(ticket)
-
-
-def _ring() -> None:
-    """Wake the caller. If that fails, it wakes by itself a little later."""
-    with contextlib.suppress(AttributeError, OSError):
-        # Opened for reading too, so that a caller that has gone causes no SIGPIPE.
-        bell = os.open(scratch_file(channels.BELL), os.O_RDWR | os.O_NONBLOCK)
-        with open(bell, "wb", buffering=0) as pipe:
-            pipe.write(b".")
 
 
 def rows_in(batch: Any) -> int | None:

@@ -16,7 +16,7 @@ from collections import deque
 from typing import Any
 
 from ... import events
-from ...core import callbacks
+from ...core import callbacks, hold
 from ...core.hooks import at_fork
 from ...core.log import clock, emit, guard
 from ...core.walk import attributes, is_a, is_tensor
@@ -68,12 +68,14 @@ class Timer:
         self.data_s = 0.0
         self.elements = 0
         self.step_is_over = True
-        self.began = self.due = 0.0
+        self.epoch: Any = None  # That of the latest batch.
+        self.began = self.due = self.excused = 0.0
         self.queued_before: float | None = None
 
     def batch_given(self, epoch: Any, batch: Any) -> None:
         """Note the wait for a batch and its size, which may be why the rank comes late."""
         sampler.follow(epoch)
+        self.epoch = epoch
         if not self.count:
             return
         if epoch.batches > 1:
@@ -109,13 +111,23 @@ class Timer:
         """Finish timing a call, and report if that is due."""
         now = clock()
         if not returned_at_once:
-            call.seconds = now - call.called
+            call.seconds = now - call.called - hold.overlap_s(call.called, now)
+            self._excuse_the_step(now)
             if call.stream is not None:
                 call.mark()
         self.unreported.append(call)
         if now > self.due or (call.number + 1) % STRETCH == 0:
             self.due = now + max(1, (now - self.began) / 20)
             self.report()
+
+    def _excuse_the_step(self, now: float) -> None:
+        """Take another rank's hold off the epoch's time, if this step has had to wait for it.
+
+        The step may have waited before its timed call, as when DDP agrees on its buckets.
+        """
+        if self.epoch is not None and not self.epoch.ended:
+            self.epoch.held_s += hold.overlap_s(max(self.epoch.given, self.excused), now)
+        self.excused = now
 
     def report(self) -> None:
         """Report the calls that have finished. Those of one event follow each other without a gap."""

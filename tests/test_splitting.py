@@ -1,7 +1,9 @@
 import pytest
-from helpers import only, problems
+from helpers import full, only, problems
 
 import labkit
+from labkit.measure.tables.syncing import syncing
+from labkit.measure.tables.trace import Trace
 from labkit.probe.loader.samples import MAX_IDS, SampleLog
 
 
@@ -49,6 +51,18 @@ def test_a_wait_for_a_rank_that_labkit_holds_is_in_no_figure(small, settings):
     timed_s = results.epochs.groupby("rank")["seconds"].sum().max()
     assert timed_s < elapsed_s - stalled_s / 2
     assert results.findings.empty
+    timed = syncing(Trace(run))
+    assert timed.seconds < timed_s * 1.1
+    assert max(map(timed.wait_s, timed.meetings[0].calls)) < timed.seconds
+
+
+@pytest.mark.parametrize("launcher", ["warm", pytest.param("spawn", marks=full)])
+def test_steps_are_not_paired_across_the_point_at_which_a_rank_ran_out(small, launcher):
+    """Rank 1 has three batches and rank 0 has four, so their fourth backward passes never meet."""
+    settings = {"samples": 61, "batch_size": 10, "epochs": 2, "num_workers": 0}
+    (run,) = labkit.run(small, launcher=launcher, split="slice", **settings).runs
+    names = [call.name for m in syncing(Trace(run)).meetings for call in m.calls.values()]
+    assert names.count("backward") == 3 * 2
 
 
 def test_padding_is_a_note_and_a_frozen_order_a_problem(small):

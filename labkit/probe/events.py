@@ -431,6 +431,7 @@ class Collective(NamedTuple):
     seconds: float | None  # None if it was asked to return at once.
     data_s: float  # Spent waiting for batches since the call before it.
     elements: int  # In the tensors of this step's batches.
+    held_s: float = 0  # For how long some rank was held, since the call before it began.
 
 
 @dataclass

@@ -63,18 +63,17 @@ def syncing(trace: Trace) -> Syncing | None:
             break  # From here on, equal numbers are no longer the same collective.
         following = calls.get(number + 1, {})
         began = same[pid].called
-        until = following[pid].called if pid in following else began + (same[pid].seconds or 0)
+        later = following.get(pid)
+        until = later.called - later.held_s if later else began + (same[pid].seconds or 0)
         seconds += stands_for[number] * _overlap_s((began, until), epochs)
         in_epoch = any(first <= began <= end for first, end in epochs)
         meetings.append(Meeting(stands_for[number], same, _waits_s(same, following), in_epoch))
-    # The epochs include the pauses in which memory was read, which are no training time.
-    whole_s = sum(end - first for first, end in epochs)
-    held_s = sum(e.state.held_s for e in trace.main_epochs if e.pid == pid and e.state)
-    if seconds <= 0 or whole_s <= held_s or not any(meeting.in_epoch for meeting in meetings):
-        return None
     if trace.finished and set(stands_for.values()) == {1} and len(meetings) == len(calls):
-        seconds = whole_s
-    return Syncing(meetings, seconds * (1 - held_s / whole_s), pid)
+        held_s = sum(e.state.held_s for e in trace.main_epochs if e.pid == pid and e.state)
+        seconds = sum(end - first for first, end in epochs) - held_s
+    if seconds <= 0 or not any(meeting.in_epoch for meeting in meetings):
+        return None
+    return Syncing(meetings, seconds, pid)
 
 
 def _epochs(trace: Trace) -> tuple[int, list[Period]]:
@@ -104,6 +103,6 @@ def _waits_s(
         last = max(call.called for call in calls.values())
         for pid, later in following.items():
             if later.called >= last:
-                until = min(last, later.called - later.data_s)
+                until = min(last, later.called - later.data_s) - later.held_s
                 waits_s[pid] = max(0.0, until - calls[pid].called)
     return waits_s

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -50,8 +51,10 @@ _counts_backward = False
 
 
 def install() -> None:
-    for name in _FUNCTIONS.split():
-        wrap(C10D, name, functools.partial(_function, name), optional=True)
+    # The warm launcher has imported torch already, so the package has its own names for them.
+    modules = [C10D, "torch.distributed"] if C10D in sys.modules else [C10D]
+    for module, name in itertools.product(modules, _FUNCTIONS.split()):
+        wrap(module, name, functools.partial(_function, name), optional=True)
     wrap(DDP, "DistributedDataParallel._distributed_broadcast_coalesced", _buffers)
     after_call(DDP, "DistributedDataParallel.__init__", _wrapped_in_ddp)
     after_call(C10D, "_update_default_pg", _joined_group)

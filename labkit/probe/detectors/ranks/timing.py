@@ -36,11 +36,12 @@ def stands_for(number: int) -> int:
 class _Call:
     """A call that is being timed. On a GPU, `marks` has the CUDA events around it."""
 
-    def __init__(self, number: int, name: str, data_s: float, elements: int) -> None:
+    def __init__(self, number: int, name: str, data_s: float, elements: int, held_s: float) -> None:
         self.number = number
         self.name = name
         self.data_s = data_s
         self.elements = elements
+        self.held_s = held_s
         self.stream: Any = None
         self.marks: list[Any] = []
         self.seconds: float | None = None
@@ -58,7 +59,9 @@ class _Call:
             self.seconds = self.marks[0].elapsed_time(self.marks[1]) / 1000
         seconds = None if self.seconds is None else round(self.seconds, 4)
         data_s = round(self.data_s, 4)
-        return events.Collective(self.name, round(self.called, 4), seconds, data_s, self.elements)
+        held_s = round(self.held_s, 4)
+        called = round(self.called, 4)
+        return events.Collective(self.name, called, seconds, data_s, self.elements, held_s)
 
 
 class Timer:
@@ -69,7 +72,7 @@ class Timer:
         self.elements = 0
         self.step_is_over = True
         self.epoch: Any = None  # That of the latest batch.
-        self.began = self.due = self.excused = 0.0
+        self.began = self.due = self.last_called = self.last_ended = 0.0
         self.queued_before: float | None = None
 
     def batch_given(self, epoch: Any, batch: Any) -> None:
@@ -101,7 +104,9 @@ class Timer:
         on_gpu = device is not None and device.type == "cuda"
         if not stands_for(number) or (on_gpu and _captures_a_graph()):
             return None
-        call = _Call(number, name, data_s, self.elements)
+        held_s = hold.overlap_s(self.last_called, clock())
+        call = _Call(number, name, data_s, self.elements, held_s)
+        self.last_called = call.called
         if on_gpu:
             call.stream = sys.modules["torch"].cuda.current_stream(device)
             call.mark()
@@ -112,9 +117,10 @@ class Timer:
         now = clock()
         if not returned_at_once:
             call.seconds = now - call.called - hold.overlap_s(call.called, now)
-            self._excuse_the_step(now)
             if call.stream is not None:
                 call.mark()
+        self._excuse_the_step(now)
+        self.last_ended = now
         self.unreported.append(call)
         if now > self.due or (call.number + 1) % STRETCH == 0:
             self.due = now + max(1, (now - self.began) / 20)
@@ -126,8 +132,7 @@ class Timer:
         The step may have waited before its timed call, as when DDP agrees on its buckets.
         """
         if self.epoch is not None and not self.epoch.ended:
-            self.epoch.held_s += hold.overlap_s(max(self.epoch.given, self.excused), now)
-        self.excused = now
+            self.epoch.held_s += hold.overlap_s(max(self.epoch.given, self.last_ended), now)
 
     def report(self) -> None:
         """Report the calls that have finished. Those of one event follow each other without a gap."""

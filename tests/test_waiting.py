@@ -45,7 +45,7 @@ SCRIPT = """
 
     class Data:
         def __len__(self):
-            return 160
+            return 160 * max(1, WORKERS)  # Well over 2 s of waiting, even on a busy machine.
         def __getitem__(self, index):
             spin(0.012)
             return Blur()(index)

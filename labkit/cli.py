@@ -380,3 +380,8 @@ def main() -> None:
     except (LabkitError, OSError) as error:
         print(f"labkit: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        try:
+            sys.stderr.flush()
+        except OSError:  # Nobody reads it. Python would fail at this again, and exit with 120.
+            sys.stderr = io.StringIO()

@@ -285,7 +285,8 @@ def test_labkit_ends_by_the_signal_that_ended_the_script(name):
     assert call([*WATCH, "--", "sh", "-c", f"kill -{int(number)} $$"]).returncode == -number
 
 
-def test_a_report_that_nobody_reads_leaves_the_exit_code():
+def test_a_report_that_nobody_reads_leaves_the_exit_code(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # It would leave nothing to flush.
     watcher = subprocess.Popen([*WATCH, "--", "sh", "-c", "exit 5"], stderr=subprocess.PIPE)
     watcher.stderr.close()
     assert watcher.wait(60) == 5

@@ -37,6 +37,16 @@ def test_each_split_reads_every_sample_once(small, split, dataset, samples):
     assert results.epochs.query("epoch == 1")["weights"].nunique() == 1
 
 
+def test_a_hold_is_taken_off_a_step_whose_collectives_are_not_timed(small):
+    """With `join`, a step has three collectives. Those of step 746 fall in a gap in the timing."""
+    results = labkit.run(small, split="slice", samples=1491, batch_size=1, num_workers=0)
+    (run,) = results.runs
+    first, second = [event["t"] for event in run.events if event["event"] == "hold"]
+    began = min(event["began"] for event in run.events if event["event"] == "iter")
+    assert second - first > 1.5
+    assert results.epochs["seconds"].max() < second - began - 1.5
+
+
 @pytest.mark.parametrize("settings", [{"split": "slice"}, {"dataset": "stream"}], ids=str)
 def test_a_wait_for_a_rank_that_labkit_holds_is_in_no_figure(small, settings):
     """Rank 1 runs out first, and is held for 2 s. Rank 0 cannot finish its last step without it."""

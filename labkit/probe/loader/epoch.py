@@ -89,6 +89,7 @@ class Epoch:
         self.training = self.measured = self.ended = self.resumed = False
         self.fetching = self.stopping = False  # Inside `next`; its workers were told to stop.
         self.beginning = True  # Inside `iter`.
+        self.met_other_ranks = False  # The step under way has made a collective.
         self.next_look = 0  # The batch that is looked at next, whatever the time.
         self.first_batch: float | None = None
         self.backward_before: int | None = None
@@ -102,6 +103,12 @@ class Epoch:
             channels.LOADER_ROW.pack_into, progress.table(), row, *self.key
         )
         self.began = self.asked = self.given = clock()
+
+    def excuse_the_step(self) -> None:
+        """Take another rank's hold off the time of the step that has just ended."""
+        with guard:
+            self.met_other_ranks = False
+            self.held_s += hold.overlap_s(self.given, clock())
 
     def batch_lost(self) -> None:
         """Forget the indices of a batch that the script never gets."""

@@ -137,6 +137,8 @@ def _timed_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         epoch = iterator.__dict__.get("_labkit_epoch")
         if epoch is None or epoch.ended or exiting():
             return original(iterator)
+        if epoch.met_other_ranks:
+            epoch.excuse_the_step()
         epoch.asked = clock()
         looking = epoch.asked > looks.due or epoch.batches + 1 >= epoch.next_look
         if looking:

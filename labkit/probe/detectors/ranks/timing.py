@@ -72,7 +72,7 @@ class Timer:
         self.elements = 0
         self.step_is_over = True
         self.epoch: Any = None  # That of the latest batch.
-        self.began = self.due = self.last_called = self.last_ended = 0.0
+        self.began = self.due = self.last_called = 0.0
         self.queued_before: float | None = None
 
     def batch_given(self, epoch: Any, batch: Any) -> None:
@@ -96,6 +96,8 @@ class Timer:
         self.count += 1
         self.data_s = 0.0
         self.step_is_over = True
+        if self.epoch is not None:
+            self.epoch.met_other_ranks = True
         if not number:
             self.began = clock()
             self.queued_before = queued_s()
@@ -119,20 +121,10 @@ class Timer:
             call.seconds = now - call.called - hold.overlap_s(call.called, now)
             if call.stream is not None:
                 call.mark()
-        self._excuse_the_step(now)
-        self.last_ended = now
         self.unreported.append(call)
         if now > self.due or (call.number + 1) % STRETCH == 0:
             self.due = now + max(1, (now - self.began) / 20)
             self.report()
-
-    def _excuse_the_step(self, now: float) -> None:
-        """Take another rank's hold off the epoch's time, if this step has had to wait for it.
-
-        The step may have waited before its timed call, as when DDP agrees on its buckets.
-        """
-        if self.epoch is not None and not self.epoch.ended:
-            self.epoch.held_s += hold.overlap_s(max(self.epoch.given, self.last_ended), now)
 
     def report(self) -> None:
         """Report the calls that have finished. Those of one event follow each other without a gap."""
